@@ -1,0 +1,84 @@
+"""The Graph that users hold: the builder methods, with arrays, files and building added."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hipgraph import formats
+from hipgraph.errors import InvalidGraphError
+from hipgraph.graph.quantization import Quantization
+from hipgraph.graph.tensor import Tensor
+from hipgraph.ops import GraphBuilder
+from hipgraph.plugin import GraphView
+from hipgraph.runtime import arrays
+from hipgraph.runtime.plan import Plan
+from hipgraph.runtime.selection import select
+from hipgraph.runtime.support import Verdict, check_support
+
+
+class Graph(GraphBuilder):
+    def tensor_like(
+        self,
+        example: Any,
+        *,
+        name: str = "",
+        uid: int | None = None,
+        quantization: Quantization | None = None,
+    ) -> Tensor:
+        """Declares an input with the dims, strides and type of an array or of another tensor."""
+        device, form = (example.example_device, example) if isinstance(example, Tensor) else arrays.describe(example)
+        tensor = self.tensor(form.dim, form.stride, form.data_type, name=name, uid=uid, quantization=quantization)
+        tensor.example_device = device
+        return tensor
+
+    def constant(
+        self, array: Any, *, name: str = "", uid: int | None = None, quantization: Quantization | None = None
+    ) -> Tensor:
+        """A snapshot of `array`, which engines may fold and repack. Weights that change are inputs."""
+        if isinstance(array, np.generic | np.ndarray) and not array.ndim:
+            array = np.reshape(array, 1)
+        data = arrays.snapshot(array)
+        tensor = self.tensor_like(data, name=name, uid=uid, quantization=quantization)
+        tensor.data, tensor.example_device = data, None
+        return tensor
+
+    def check_support(self) -> list[Verdict]:
+        """For each engine, device and node: yes, or why not."""
+        return check_support(GraphView.of(self))
+
+    def build(self, engine: str | Sequence[str] | None = None, device: str | None = None) -> Plan:
+        """Validates the graph, picks its engines and compiles it.
+
+        `engine` is hard: that engine, or those in a list in their order, or an error.
+        `device` is an id from `hipgraph.engines()`.
+        """
+        view = GraphView.of(self)
+        if not view.nodes:
+            raise InvalidGraphError("the graph is empty, so there is nothing to build", "BAD_PARAM")
+        if not view.outputs:
+            raise InvalidGraphError("the graph has no output; mark a result with set_output(True)")
+        view = view.pruned()
+        homes = [tensor.example_device for tensor in self.inputs if tensor.example_device]
+        example_device = next((home for home in homes if home != "cpu"), homes[0] if homes else None)
+        return Plan(self, view, select(view, engine, device, self.preferred_engine, example_device))
+
+    def to_binary(self) -> bytes:
+        """hipDNN's binary form. A graph with constants needs `save`."""
+        return formats.to_binary(self)
+
+    def to_json(self) -> str:
+        """hipDNN's JSON form. A graph with constants needs `save`."""
+        return formats.to_json(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes JSON if `path` ends in .json, else binary, with any constants in a safetensors file beside it."""
+        formats.save(self, path)
+
+
+def load(source: str | os.PathLike[str] | bytes) -> Graph:
+    """Reads a hipDNN graph, binary or JSON, from a path or from bytes. It is not validated."""
+    if isinstance(source, str | os.PathLike):
+        return formats.read_file(source, Graph)
+    return formats.read_bytes(source, Graph)

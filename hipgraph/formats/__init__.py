@@ -1,0 +1,1 @@
+"""hipDNN's binary and JSON formats."""

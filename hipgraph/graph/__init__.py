@@ -1,0 +1,1 @@
+"""Tensors, nodes, types, layouts and validation. This layer knows no particular op."""

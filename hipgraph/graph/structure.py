@@ -1,0 +1,235 @@
+"""A graph's tensors, nodes and settings. Ops, files and building are layered on top."""
+
+import itertools
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Self
+from uuid import UUID
+
+import numpy as np
+
+from hipgraph.errors import InvalidGraphError
+from hipgraph.graph import validation
+from hipgraph.graph.data_type import DataType
+from hipgraph.graph.engine_id import parse_engine_id
+from hipgraph.graph.node import Node, Op
+from hipgraph.graph.quantization import Quantization
+from hipgraph.graph.tensor import Scalar, Tensor, integer, text
+
+Operand = Tensor | Scalar
+
+
+class GraphStructure:
+    def __init__(
+        self,
+        name: str = "",
+        *,
+        io_data_type: Any = None,
+        intermediate_data_type: Any = None,
+        compute_data_type: Any = None,
+        preferred_engine: str | int | None = None,
+        is_override_shape_enabled: bool = False,
+    ) -> None:
+        self.nodes: list[Node] = []
+        self.tensors: list[Tensor] = []  # in order of creation, those on no node included
+        self.id: UUID | None = None
+        self.min_required_engine_api_version: tuple[int, int, int] | None = None  # as a file gave it
+        self.is_as_loaded = False  # if so, saving writes the graph back without validating it
+        self.set_name(name)
+        self.set_io_data_type(io_data_type)
+        self.set_intermediate_data_type(intermediate_data_type)
+        self.set_compute_data_type(compute_data_type)
+        self.set_preferred_engine(preferred_engine)
+        self.set_override_shape_enabled(is_override_shape_enabled)
+
+    def set_name(self, name: str) -> Self:
+        self.name = text("a name", name)
+        return self
+
+    def set_io_data_type(self, data_type: Any) -> Self:
+        self.io_data_type = _optional_type(data_type)
+        return self
+
+    def set_intermediate_data_type(self, data_type: Any) -> Self:
+        self.intermediate_data_type = _optional_type(data_type)
+        return self
+
+    def set_compute_data_type(self, data_type: Any) -> Self:
+        self.compute_data_type = _optional_type(data_type)
+        return self
+
+    def set_preferred_engine(self, engine: str | int | None) -> Self:
+        """Names the engine, or its id, that gets every node it supports. None or "" clears it."""
+        self.preferred_engine = None if engine == "" else engine
+        if not isinstance(engine, str | None):
+            integer("preferred_engine", engine)
+        return self
+
+    def set_override_shape_enabled(self, enabled: bool = True) -> Self:
+        """Makes the declared dims upper limits, so that a plan also runs smaller shapes."""
+        self.is_override_shape_enabled = bool(enabled)
+        return self
+
+    @property
+    def preferred_engine_id(self) -> int | None:
+        engine = self.preferred_engine
+        return parse_engine_id(engine) if isinstance(engine, str) else engine
+
+    @property
+    def defaults(self) -> validation.Defaults:
+        return validation.Defaults(self.io_data_type, self.intermediate_data_type, self.compute_data_type)
+
+    @property
+    def attached_tensors(self) -> list[Tensor]:
+        """The tensors on some node, and their ragged offsets."""
+        used = {t for t in self.tensors if t.producer or t.consumers}
+        used.update([t.ragged_offset for t in used if t.ragged_offset])
+        return [t for t in self.tensors if t in used]
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        """The tensors that a call must supply."""
+        return [t for t in self.attached_tensors if not t.producer and t.data is None and t.value is None]
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        return [t for t in self.tensors if t.producer and not t.is_virtual]
+
+    @property
+    def has_ragged_tensors(self) -> bool:
+        return any(t.ragged_offset for t in self.tensors)
+
+    def tensor(
+        self,
+        dim: Iterable[int] = (),
+        stride: Iterable[int] | None = None,
+        data_type: Any = None,
+        *,
+        name: str = "",
+        uid: int | None = None,
+        quantization: Quantization | None = None,
+        is_virtual: bool = False,
+    ) -> Tensor:
+        """Declares an input. Strides count elements and default to row-major."""
+        tensor = Tensor(self, is_virtual=is_virtual).set_name(name).set_dim(dim)
+        if stride is not None:
+            tensor.set_stride(stride)
+        if data_type is not None:
+            tensor.set_data_type(data_type)
+        if uid is not None:
+            tensor.set_uid(uid)
+        self.tensors.append(tensor)
+        return tensor if quantization is None else tensor.set_quantization(quantization)
+
+    def scalar(self, value: Scalar | np.generic, *, name: str = "") -> Tensor:
+        """A number fixed at build time."""
+        return self.tensor(name=name).set_value(value)
+
+    def operand(self, operand: Any) -> Tensor:
+        """`operand` as a tensor of this graph."""
+        if isinstance(operand, Scalar | np.generic):
+            return self.scalar(operand)
+        if not isinstance(operand, Tensor):
+            raise InvalidGraphError(
+                f"an operand must be a tensor or a number, got {type(operand).__name__}; "
+                "wrap an array in g.constant(...) or g.tensor_like(...)"
+            )
+        if operand.graph is not self:
+            raise InvalidGraphError(f"tensor {operand} belongs to another graph")
+        return operand
+
+    def add_node(
+        self,
+        op: Op,
+        inputs: Mapping[str, Operand | None],
+        outputs: Iterable[str] | None = None,
+        *,
+        name: str = "",
+        compute_data_type: Any = None,
+    ) -> dict[str, Tensor]:
+        """Adds a node and returns its new, virtual results. A node that breaks a shape rule is not added."""
+        name = text("a name", name) or f"{op.kind}_{len(self.nodes)}"
+        operands = {port: self.operand(given) for port, given in inputs.items() if given is not None}
+        results = {port: Tensor(self, is_virtual=True) for port in (op.outputs if outputs is None else outputs)}
+        node = Node(op, operands, results, name, _optional_type(compute_data_type))
+        if all(t.dim for t in operands.values()):
+            for tensor in operands.values():
+                validation.check_layout(tensor)
+            try:
+                validation.infer_shapes(node)
+            except InvalidGraphError as error:
+                if error.status != "ATTRIBUTE_NOT_SET":  # what is unset may yet be set
+                    raise
+        for port, tensor in (operands | results).items():
+            tensor.name = tensor.name or f"{name}::{'Index' if port == 'index' else port.upper()}"
+        self.tensors.extend(results.values())
+        self.attach(node)
+        self.is_as_loaded, self.id = False, None
+        self._infer_early(node)
+        return results
+
+    def attach(self, node: Node) -> None:
+        """Links a node whose tensors are already in this graph, with no checks."""
+        self.nodes.append(node)
+        for tensor in node.inputs.values():
+            tensor.consumers.append(node)
+        for tensor in node.outputs.values():
+            tensor.producer = node
+
+    def tensor_edited(self, tensor: Tensor) -> None:
+        """Keeps what was inferred for `tensor` in step with what was just set on it."""
+        if tensor.producer is None:
+            validation.infer_input(tensor, self.defaults)
+            return
+        with suppress(InvalidGraphError):
+            for source in tensor.producer.inputs.values():
+                validation.check_layout(source)
+            validation.infer_shapes(tensor.producer)
+        self._infer_early(tensor.producer)
+
+    def _infer_early(self, node: Node) -> None:
+        # Types may be set after nodes are added, so only validate() reports their faults.
+        with suppress(InvalidGraphError):
+            validation.infer_types(node, self.defaults)
+
+    def validate(self) -> Self:
+        """Checks the graph, infers unset dims, strides and types, and sorts the nodes."""
+        self.nodes = validation.validate(self.nodes, self.attached_tensors, self.defaults)
+        return self
+
+    def assign_uids(self) -> None:
+        """Gives each attached tensor that lacks one the smallest unused uid."""
+        taken = {t.uid for t in self.tensors}
+        unused = (uid for uid in itertools.count() if uid not in taken)
+        for tensor in self.attached_tensors:
+            if tensor.uid is None:
+                tensor.uid = next(unused)
+
+    def describe(self) -> str:
+        """hipDNN's one-line description, such as `ConvFprop + Pointwise:RELU_FWD [io=fp16, compute=fp32]`."""
+        io, intermediate, compute = (t.short_name if t else "unknown" for t in self.defaults)
+        types = f"io={io}, compute={compute}"
+        if self.intermediate_data_type:
+            types += f", intermediate={intermediate}"
+        return f"{' + '.join(node.op.describe() for node in self.nodes)} [{types}]"
+
+    def copy(self) -> Self:
+        """An independent graph with the same contents. Constants are read-only, and so are shared."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        twins = {
+            t: replace(t, graph=twin, declared=replace(t.declared), inferred=replace(t.inferred), consumers=[])
+            for t in self.tensors
+        }
+        for tensor in twins.values():
+            tensor.ragged_offset = tensor.ragged_offset and twins[tensor.ragged_offset]
+        twin.tensors, twin.nodes = list(twins.values()), []
+        for node in self.nodes:
+            inputs, outputs = ({p: twins[t] for p, t in side.items()} for side in (node.inputs, node.outputs))
+            twin.attach(replace(node, inputs=inputs, outputs=outputs))
+        return twin
+
+
+def _optional_type(data_type: Any) -> DataType | None:
+    return None if data_type is None else DataType.parse(data_type)

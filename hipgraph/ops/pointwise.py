@@ -1,0 +1,310 @@
+"""Elementwise ops, which broadcast as NumPy does."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self, Unpack
+
+import numpy as np
+
+from hipgraph.errors import InvalidGraphError
+from hipgraph.graph import layout
+from hipgraph.graph.choice import Choice
+from hipgraph.graph.data_type import DataType
+from hipgraph.graph.layout import Dims, Shape
+from hipgraph.graph.node import Node, Op, common_type
+from hipgraph.graph.structure import Operand
+from hipgraph.graph.tensor import Tensor, integer
+from hipgraph.ops.builder import NodeOptions
+from hipgraph.ops.movement import MovementBuilder
+from hipgraph.ops.rules import checked_axis, required
+
+
+class PointwiseMode(Choice):
+    ABS = 1
+    ADD = 2
+    ADD_SQUARE = 3
+    BINARY_SELECT = 4
+    CEIL = 5
+    CMP_EQ = 6
+    CMP_GE = 7
+    CMP_GT = 8
+    CMP_LE = 9
+    CMP_LT = 10
+    CMP_NEQ = 11
+    DIV = 12
+    ELU_BWD = 13
+    ELU_FWD = 14
+    ERF = 15
+    EXP = 16
+    FLOOR = 17
+    GELU_APPROX_TANH_BWD = 18
+    GELU_APPROX_TANH_FWD = 19
+    GELU_BWD = 20
+    GELU_FWD = 21
+    GEN_INDEX = 22
+    IDENTITY = 23
+    LOG = 24
+    LOGICAL_AND = 25
+    LOGICAL_NOT = 26
+    LOGICAL_OR = 27
+    MAX = 28
+    MIN = 29
+    MUL = 30
+    NEG = 31
+    RECIPROCAL = 32
+    RELU_BWD = 33
+    RELU_FWD = 34
+    RSQRT = 35
+    SIGMOID_BWD = 36
+    SIGMOID_FWD = 37
+    SIN = 38
+    SOFTPLUS_BWD = 39
+    SOFTPLUS_FWD = 40
+    SQRT = 41
+    SUB = 42
+    SWISH_BWD = 43
+    SWISH_FWD = 44
+    TAN = 45
+    TANH_BWD = 46
+    TANH_FWD = 47
+    # Other spellings
+    MAX_OP = MAX
+    MIN_OP = MIN
+    ELU = ELU_FWD
+    GELU_APPROX_TANH = GELU_APPROX_TANH_FWD
+    GELU = GELU_FWD
+    RELU = RELU_FWD
+    SIGMOID = SIGMOID_FWD
+    SOFTPLUS = SOFTPLUS_FWD
+    SWISH = SWISH_FWD
+    TANH = TANH_FWD
+
+    @property
+    def arity(self) -> int:
+        if self is PointwiseMode.BINARY_SELECT:
+            return 3
+        return 2 if self.name in _BINARY or self.name.startswith("CMP_") or self.name.endswith("_BWD") else 1
+
+    @property
+    def is_predicate(self) -> bool:
+        return self.name.startswith(("CMP_", "LOGICAL_"))
+
+
+_ARITHMETIC = {"ADD", "ADD_SQUARE", "SUB", "MUL", "DIV", "MAX", "MIN"}
+_BINARY = _ARITHMETIC | {"LOGICAL_AND", "LOGICAL_OR"}
+_CLOSED_ON_INTEGERS = _ARITHMETIC | {"ABS", "NEG", "CEIL", "FLOOR", "IDENTITY", "GEN_INDEX", "BINARY_SELECT"}
+# The modes that each setting belongs to, by prefix.
+_SETTINGS = {
+    "relu_lower_clip": "RELU",
+    "relu_upper_clip": "RELU",
+    "relu_lower_clip_slope": "RELU",
+    "swish_beta": "SWISH",
+    "elu_alpha": "ELU",
+    "softplus_beta": "SOFTPLUS",
+    "axis": "GEN_INDEX",
+}
+
+
+@dataclass(frozen=True)
+class Pointwise(Op):
+    method, label = "pointwise", "Pointwise"
+    inputs, outputs, optional = ("in_0", "in_1", "in_2"), ("out_0",), ("in_1", "in_2")
+
+    operation: PointwiseMode | None
+    relu_lower_clip: float | None = None
+    relu_upper_clip: float | None = None  # stays None when settled: no upper bound
+    relu_lower_clip_slope: float | None = None
+    swish_beta: float | None = None
+    elu_alpha: float | None = None
+    softplus_beta: float | None = None
+    axis: int | None = None
+
+    @property
+    def mode(self) -> PointwiseMode:
+        return required("operation", self.operation)
+
+    @property
+    def real_valued(self) -> bool:
+        if self.mode.name.startswith("RELU"):
+            settings = (self.relu_lower_clip, self.relu_upper_clip, self.relu_lower_clip_slope)
+            return any(s is not None and not (float(s).is_integer() and abs(s) < 2**31) for s in settings)
+        return not (self.mode.is_predicate or self.mode.name in _CLOSED_ON_INTEGERS)
+
+    def describe(self) -> str:
+        return f"{self.label}:{self.operation.name}" if self.operation else self.label
+
+    def shapes(self, node: Node) -> dict[str, Shape]:
+        mode = self.mode
+        if set(node.inputs) != set(self.inputs[: mode.arity]):
+            raise InvalidGraphError(f"{mode} takes {mode.arity} inputs, got {', '.join(node.inputs)}")
+        operands = [node.inputs[port] for port in self.inputs[: mode.arity]]
+        dim = broadcast([t.dim for t in operands])
+        if (declared := node.outputs["out_0"].declared.dim) and broadcast([dim, declared]) == declared:
+            dim = declared
+        if mode is PointwiseMode.GEN_INDEX:
+            checked_axis(required("axis", self.axis), dim)
+        model = next((t for t in operands if t.dim == dim), None)
+        return {"out_0": layout.copied(model.shape) if model else layout.packed(dim)}
+
+    def result_type(self, node: Node) -> DataType:
+        if self.mode.is_predicate:
+            return DataType.BOOLEAN
+        if self.mode is PointwiseMode.GEN_INDEX:
+            return DataType.INT32
+        if self.mode is PointwiseMode.BINARY_SELECT:
+            return common_type(t for port, t in node.inputs.items() if port != "in_2")
+        return super().result_type(node)
+
+    def settled(self, node: Node) -> Self:
+        is_index = self.mode is PointwiseMode.GEN_INDEX
+        return replace(
+            self,
+            relu_lower_clip=self.relu_lower_clip or 0.0,
+            relu_lower_clip_slope=self.relu_lower_clip_slope or 0.0,
+            swish_beta=1.0 if self.swish_beta is None else self.swish_beta,
+            elu_alpha=1.0 if self.elu_alpha is None else self.elu_alpha,
+            softplus_beta=1.0 if self.softplus_beta is None else self.softplus_beta,
+            axis=checked_axis(self.axis or 0, node.outputs["out_0"].dim) if is_index else None,
+        )
+
+
+def broadcast(dims: list[Dims]) -> Dims:
+    rank = max(map(len, dims))
+    columns = [set(column) - {1} for column in zip(*((1,) * (rank - len(d)) + d for d in dims), strict=True)]
+    if any(len(sizes) > 1 for sizes in columns):
+        raise InvalidGraphError(f"dims {' and '.join(map(str, dims))} do not broadcast")
+    return tuple(max(sizes, default=1) for sizes in columns)
+
+
+def _float32(what: str, value: float | None) -> float | None:
+    """Files hold settings as float32. Rounding here makes a graph and its saved copy agree."""
+    if value is None:
+        return None
+    if not isinstance(value, int | float | np.number):
+        raise InvalidGraphError(f"{what} must be a number, got {value!r}")
+    with np.errstate(over="ignore"):
+        return float(np.float32(value))
+
+
+def _unary(mode: str) -> Callable[..., Tensor]:
+    def method(self: "PointwiseBuilder", x: Operand, **options: Unpack[NodeOptions]) -> Tensor:
+        return self.pointwise(mode, x, **options)
+
+    return method
+
+
+def _binary(mode: str) -> Callable[..., Tensor]:
+    def method(self: "PointwiseBuilder", a: Operand, b: Operand, **options: Unpack[NodeOptions]) -> Tensor:
+        return self.pointwise(mode, a, b, **options)
+
+    return method
+
+
+class PointwiseBuilder(MovementBuilder):
+    def pointwise(
+        self,
+        mode: PointwiseMode | str,
+        a: Operand,
+        b: Operand | None = None,
+        c: Operand | None = None,
+        *,
+        relu_lower_clip: float | None = None,
+        relu_upper_clip: float | None = None,
+        relu_lower_clip_slope: float | None = None,
+        swish_beta: float | None = None,
+        elu_alpha: float | None = None,
+        softplus_beta: float | None = None,
+        axis: int | None = None,
+        **options: Unpack[NodeOptions],
+    ) -> Tensor:
+        """Any of hipDNN's modes. A `_bwd` mode takes dy and then x; `binary_select` takes its mask last."""
+        op = Pointwise(
+            PointwiseMode.parse(mode),
+            _float32("relu_lower_clip", relu_lower_clip),
+            _float32("relu_upper_clip", relu_upper_clip),
+            _float32("relu_lower_clip_slope", relu_lower_clip_slope),
+            _float32("swish_beta", swish_beta),
+            _float32("elu_alpha", elu_alpha),
+            _float32("softplus_beta", softplus_beta),
+            None if axis is None else integer("axis", axis),
+        )
+        for setting, family in _SETTINGS.items():
+            if getattr(op, setting) is not None and not op.mode.name.startswith(family):
+                raise InvalidGraphError(f"pointwise: {setting} does not apply to {op.mode}")
+        return self.apply(op, {"in_0": a, "in_1": b, "in_2": c}, **options)
+
+    def relu(
+        self,
+        x: Operand,
+        *,
+        negative_slope: float | None = None,
+        lower_clip: float | None = None,
+        upper_clip: float | None = None,
+        **options: Unpack[NodeOptions],
+    ) -> Tensor:
+        return self.pointwise(
+            "relu",
+            x,
+            relu_lower_clip=lower_clip,
+            relu_upper_clip=upper_clip,
+            relu_lower_clip_slope=negative_slope,
+            **options,
+        )
+
+    def swish(self, x: Operand, beta: float | None = None, **options: Unpack[NodeOptions]) -> Tensor:
+        return self.pointwise("swish", x, swish_beta=beta, **options)
+
+    def elu(self, x: Operand, alpha: float | None = None, **options: Unpack[NodeOptions]) -> Tensor:
+        return self.pointwise("elu", x, elu_alpha=alpha, **options)
+
+    def softplus(self, x: Operand, beta: float | None = None, **options: Unpack[NodeOptions]) -> Tensor:
+        return self.pointwise("softplus", x, softplus_beta=beta, **options)
+
+    def gen_index(self, x: Tensor, axis: int, **options: Unpack[NodeOptions]) -> Tensor:
+        return self.pointwise("gen_index", x, axis=axis, **options)
+
+    def binary_select(self, a: Operand, b: Operand, mask: Operand, **options: Unpack[NodeOptions]) -> Tensor:
+        return self.pointwise("binary_select", a, b, mask, **options)
+
+    def cast(self, x: Operand, data_type: object, **options: Unpack[NodeOptions]) -> Tensor:
+        target = DataType.parse(data_type)
+        return self.pointwise("identity", x, **options).set_data_type(target)
+
+    def bias(self, x: Tensor, bias: Tensor, **options: Unpack[NodeOptions]) -> Tensor:
+        """Adds a bias. A 1-D one runs along the channel axis, axis 1."""
+        return self.pointwise("add", x, self.per_channel(bias, x), **options)
+
+    # The modes with no settings, under their own names.
+    abs = _unary("abs")
+    ceil = _unary("ceil")
+    erf = _unary("erf")
+    exp = _unary("exp")
+    floor = _unary("floor")
+    gelu = _unary("gelu")
+    gelu_approx_tanh = _unary("gelu_approx_tanh")
+    identity = _unary("identity")
+    log = _unary("log")
+    logical_not = _unary("logical_not")
+    neg = _unary("neg")
+    reciprocal = _unary("reciprocal")
+    rsqrt = _unary("rsqrt")
+    sigmoid = _unary("sigmoid")
+    sin = _unary("sin")
+    sqrt = _unary("sqrt")
+    tan = _unary("tan")
+    tanh = _unary("tanh")
+    add = _binary("add")
+    add_square = _binary("add_square")
+    cmp_eq = _binary("cmp_eq")
+    cmp_ge = _binary("cmp_ge")
+    cmp_gt = _binary("cmp_gt")
+    cmp_le = _binary("cmp_le")
+    cmp_lt = _binary("cmp_lt")
+    cmp_neq = _binary("cmp_neq")
+    div = _binary("div")
+    logical_and = _binary("logical_and")
+    logical_or = _binary("logical_or")
+    max = _binary("max")
+    min = _binary("min")
+    mul = _binary("mul")
+    sub = _binary("sub")

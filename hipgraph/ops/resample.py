@@ -1,0 +1,245 @@
+"""Pooling and unpooling."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self, Unpack
+
+import numpy as np
+
+from hipgraph.errors import InvalidGraphError
+from hipgraph.graph import layout
+from hipgraph.graph.choice import Choice
+from hipgraph.graph.data_type import DataType
+from hipgraph.graph.layout import Dims, Shape
+from hipgraph.graph.node import Node, Op, not_set, type_of
+from hipgraph.graph.tensor import Tensor
+from hipgraph.ops.builder import Builder, NodeOptions, PerAxis, paddings, per_axis
+from hipgraph.ops.movement import Movement
+from hipgraph.ops.rules import check_per_axis, required, spatial_rank
+
+
+class ResampleMode(Choice):
+    MAXPOOL = 1
+    AVGPOOL_EXCLUDE_PADDING = 2
+    AVGPOOL_INCLUDE_PADDING = 3
+
+
+class PaddingMode(Choice):
+    NEG_INF_PAD = 1
+    ZERO_PAD = 2
+
+
+class IndexMode(Choice):
+    FLAT = 1  # the row-major position in the input's plane
+    WINDOW = 2  # the row-major position in the window
+
+
+_INDEX_TYPES = {
+    IndexMode.FLAT: (DataType.INT32, DataType.INT8),
+    IndexMode.WINDOW: (DataType.UINT8, DataType.INT8, DataType.INT32),
+}
+
+
+@dataclass(frozen=True)
+class Windowed(Op):
+    pre_padding: Dims
+    post_padding: Dims
+    stride: Dims
+    window: Dims
+
+    def check_window(self, x: Tensor) -> None:
+        count = spatial_rank(x)
+        check_per_axis(count, 0, pre_padding=self.pre_padding, post_padding=self.post_padding)
+        check_per_axis(count, 1, stride=self.stride, window=self.window)
+
+    @property
+    def margins(self) -> Dims:
+        """Along each axis, how much longer the window is than the two paddings."""
+        return tuple(w - a - b for w, a, b in zip(self.window, self.pre_padding, self.post_padding, strict=True))
+
+
+@dataclass(frozen=True)
+class ResampleFwd(Windowed):
+    method, label = "resample", "ResampleFwd"
+    outputs, optional = ("y", "index"), ("index",)
+
+    resample_mode: ResampleMode | None
+    padding_mode: PaddingMode | None = None
+    generate_index: bool | None = None
+    index_mode: IndexMode = IndexMode.FLAT
+
+    @property
+    def real_valued(self) -> bool:
+        return self.resample_mode is not ResampleMode.MAXPOOL
+
+    def shapes(self, node: Node) -> dict[str, Shape]:
+        x, y = node.inputs["x"], node.outputs["y"].declared
+        is_max = required("resample_mode", self.resample_mode) is ResampleMode.MAXPOOL
+        self.check_window(x)
+        if "index" in node.outputs and not is_max:
+            raise InvalidGraphError(f"only maxpool has an index, but the mode is {self.resample_mode}")
+        # hipDNN divides toward zero, so a window too large by less than the stride still gives one output.
+        slack = [d - margin for d, margin in zip(x.dim[2:], self.margins, strict=True)]
+        if any(room <= -s for room, s in zip(slack, self.stride, strict=True)):
+            raise InvalidGraphError(f"window {self.window} does not fit the padded input {x.dim}")
+        dim = (*x.dim[:2], *(max(room, 0) // s + 1 for room, s in zip(slack, self.stride, strict=True)))
+        if len(y.dim) == len(dim) and y.dim[:2] == dim[:2]:
+            dim = y.dim
+        shape = layout.like(x.shape, dim)
+        return {port: shape if port == "y" else Shape(dim, y.stride or shape.stride) for port in node.outputs}
+
+    def fixed_types(self, node: Node) -> dict[str, DataType]:
+        allowed = _INDEX_TYPES[self.index_mode]
+        given = node.outputs["index"].declared.data_type if "index" in node.outputs else None
+        if given and given not in allowed:
+            raise InvalidGraphError(f"a {self.index_mode} index is {' or '.join(map(str, allowed))}, got {given}")
+        return {"index": allowed[0]}
+
+    def settled(self, node: Node) -> Self:
+        return replace(self, padding_mode=self.padding_mode or PaddingMode.ZERO_PAD)
+
+    def obstacle(self, node: Node) -> str | None:
+        if "index" not in node.outputs:
+            return None
+        cells = math.prod(node.inputs["x"].dim[2:] if self.index_mode is IndexMode.FLAT else self.window)
+        index_type = type_of(node.outputs["index"])
+        if cells - 1 > np.iinfo(index_type.numpy).max:
+            return f"a {self.index_mode} index of type {index_type} cannot name {cells} positions"
+        return None
+
+
+@dataclass(frozen=True)
+class MaxUnpool(Windowed, Movement):
+    method, label = "max_unpool", "MaxUnpool"
+    inputs = ("x", "index")
+
+    index_mode: IndexMode | None = None
+    output_dim: Dims | None = None  # spatial axes only
+    index_plane: Dims | None = None  # what a flat index counts in, if that is not the output's plane
+
+    def settled(self, node: Node) -> Self:
+        pool, plane = _pool_behind(node.inputs["index"])
+        if pool and self.index_mode not in (None, pool.index_mode):
+            raise InvalidGraphError(f"index_mode is {self.index_mode}, but the pool makes a {pool.index_mode} index")
+        mode = pool.index_mode if pool else self.index_mode or IndexMode.FLAT
+        wanted = self.output_dim or node.outputs["y"].declared.dim[2:] or plane
+        is_cropped = mode is IndexMode.FLAT and plane != wanted
+        return replace(self, index_mode=mode, index_plane=self.index_plane or (plane if is_cropped else None))
+
+    def shapes(self, node: Node) -> dict[str, Shape]:
+        x, index = node.inputs["x"], node.inputs["index"]
+        self.check_window(x)
+        if index.dim != x.dim:
+            raise InvalidGraphError(f"index {index.dim} and x {x.dim} must have the same dims")
+        plane = self.output_dim or node.outputs["y"].declared.dim[2:] or _pool_behind(index)[1]
+        if self.settled(node).index_mode is IndexMode.FLAT and not plane:
+            raise not_set("a flat index from outside the graph needs output_dim=, the dims that it counts in")
+        plane = plane or tuple((d - 1) * s + m for d, s, m in zip(x.dim[2:], self.stride, self.margins, strict=True))
+        check_per_axis(len(self.window), 1, output_dim=plane, index_plane=self.index_plane or plane)
+        return {"y": layout.like(x.shape, (*x.dim[:2], *plane))}
+
+
+def _pool_behind(index: Tensor) -> tuple[ResampleFwd | None, Dims | None]:
+    """The pool in this graph that made `index`, and the plane of its input."""
+    node = index.producer
+    if node and isinstance(node.op, ResampleFwd) and node.outputs.get("index") is index:
+        return node.op, node.inputs["x"].dim[2:]
+    return None, None
+
+
+class PaddedOptions(NodeOptions, total=False):
+    pre_padding: PerAxis | None
+    post_padding: PerAxis | None
+
+
+class ResampleBuilder(Builder):
+    def resample(
+        self,
+        x: Tensor,
+        mode: ResampleMode | str,
+        window: PerAxis,
+        stride: PerAxis | None = None,
+        padding: PerAxis = 0,
+        *,
+        pre_padding: PerAxis | None = None,
+        post_padding: PerAxis | None = None,
+        padding_mode: PaddingMode | str = PaddingMode.NEG_INF_PAD,
+        generate_index: bool | None = None,
+        index_mode: IndexMode | str = IndexMode.FLAT,
+        **options: Unpack[NodeOptions],
+    ) -> tuple[Tensor, Tensor | None]:
+        """Pools x. The stride defaults to the window. The index is None unless a max pool generates it."""
+        op = ResampleFwd(
+            *self._geometry(x, window, stride, padding, pre_padding, post_padding),
+            ResampleMode.parse(mode),
+            PaddingMode.parse(padding_mode),
+            None if generate_index is None else bool(generate_index),
+            IndexMode.parse(index_mode),
+        )
+        has_index = op.generate_index and op.resample_mode is ResampleMode.MAXPOOL
+        results = self.add_node(op, {"x": x}, op.outputs if has_index else ("y",), **options)
+        return results["y"], results.get("index")
+
+    def max_pool(
+        self,
+        x: Tensor,
+        window: PerAxis,
+        stride: PerAxis | None = None,
+        padding: PerAxis = 0,
+        *,
+        padding_mode: PaddingMode | str = PaddingMode.NEG_INF_PAD,
+        **options: Unpack[PaddedOptions],
+    ) -> Tensor:
+        return self.resample(x, "maxpool", window, stride, padding, padding_mode=padding_mode, **options)[0]
+
+    def avg_pool(
+        self,
+        x: Tensor,
+        window: PerAxis,
+        stride: PerAxis | None = None,
+        padding: PerAxis = 0,
+        *,
+        count_include_pad: bool = True,
+        **options: Unpack[PaddedOptions],
+    ) -> Tensor:
+        mode = "avgpool_include_padding" if count_include_pad else "avgpool_exclude_padding"
+        return self.resample(x, mode, window, stride, padding, padding_mode="zero_pad", **options)[0]
+
+    def max_unpool(
+        self,
+        x: Tensor,
+        index: Tensor,
+        window: PerAxis,
+        stride: PerAxis | None = None,
+        padding: PerAxis = 0,
+        *,
+        pre_padding: PerAxis | None = None,
+        post_padding: PerAxis | None = None,
+        output_dim: PerAxis | None = None,
+        index_mode: IndexMode | str | None = None,
+        **options: Unpack[NodeOptions],
+    ) -> Tensor:
+        """Puts each element of x where its index points, and zero elsewhere. The last source wins.
+
+        `output_dim` gives the result's dims, whole or spatial only.
+        """
+        geometry = self._geometry(x, window, stride, padding, pre_padding, post_padding)
+        plane = None if output_dim is None else per_axis("output_dim", output_dim, len(x.dim) - 2)
+        if plane and len(plane) == len(x.dim) and plane[:2] == x.dim[:2]:
+            plane = plane[2:]
+        op = MaxUnpool(*geometry, None if index_mode is None else IndexMode.parse(index_mode), plane)
+        return self.apply(op, {"x": x, "index": index}, **options)
+
+    def _geometry(
+        self,
+        x: Tensor,
+        window: PerAxis,
+        stride: PerAxis | None,
+        padding: PerAxis,
+        pre_padding: PerAxis | None,
+        post_padding: PerAxis | None,
+    ) -> tuple[Dims, Dims, Dims, Dims]:
+        count = self.rank_of(x) - 2
+        extents = per_axis("window", window, count)
+        steps = extents if stride is None else per_axis("stride", stride, count)
+        return (*paddings(padding, pre_padding, post_padding, count), steps, extents)

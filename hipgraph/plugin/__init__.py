@@ -1,0 +1,37 @@
+"""All that a provider imports, beside `hipgraph.ops` and, if it generates kernels, `hipgraph.compiler`."""
+
+from hipgraph.graph import layout
+from hipgraph.graph.data_type import STANDARD_TYPES, DataType
+from hipgraph.plugin.arrays import ArrayForm, ArrayKind
+from hipgraph.plugin.device import HOST, Bytes, Device, Memory, Region, Stream, raw_bytes
+from hipgraph.plugin.engine import Engine, Support
+from hipgraph.plugin.hooks import hookimpl
+from hipgraph.plugin.step import Arguments, Launcher, Runner, Step
+from hipgraph.plugin.view import GraphView, NodeInfo, Size, Sizes, TensorInfo
+
+__all__ = [
+    "HOST",
+    "STANDARD_TYPES",
+    "Arguments",
+    "ArrayForm",
+    "ArrayKind",
+    "Bytes",
+    "DataType",
+    "Device",
+    "Engine",
+    "GraphView",
+    "Launcher",
+    "Memory",
+    "NodeInfo",
+    "Region",
+    "Runner",
+    "Size",
+    "Sizes",
+    "Step",
+    "Stream",
+    "Support",
+    "TensorInfo",
+    "hookimpl",
+    "layout",
+    "raw_bytes",
+]

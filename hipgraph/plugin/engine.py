@@ -1,0 +1,60 @@
+"""Engines: what they are asked, and what they answer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from hipgraph.graph.data_type import STANDARD_TYPES, DataType
+from hipgraph.graph.engine_id import engine_id
+from hipgraph.graph.node import Op
+from hipgraph.plugin.device import HOST, Device
+from hipgraph.plugin.step import Step
+from hipgraph.plugin.view import GraphView, NodeInfo
+
+
+@dataclass(frozen=True)
+class Support:
+    """An engine's answer about one node. It is true if the engine accepts."""
+
+    rank: int | None
+    reason: str = ""
+    group: tuple[NodeInfo, ...] = ()
+
+    @classmethod
+    def yes(cls, rank: int, group: Sequence[NodeInfo] = ()) -> "Support":
+        """The highest rank wins: numpy has 0, opencl 50, cupy 100. A `group` is taken whole or not at all."""
+        return cls(rank, group=tuple(group))
+
+    @classmethod
+    def no(cls, reason: str) -> "Support":
+        return cls(None, reason)
+
+    def __bool__(self) -> bool:
+        return self.rank is not None
+
+    def __str__(self) -> str:
+        return "yes" if self else f"no: {self.reason}"
+
+
+class Engine(ABC):
+    name: str
+    attribute_types: Collection[type[Op]]  # it is asked only about nodes of these types
+    data_types: Collection[DataType] = STANDARD_TYPES  # and whose tensors have these types
+    device_families: Collection[str] | None = None  # what its device ids start with, so that it is not woken in vain
+    takes_size_arguments: bool = False  # if not, it is built anew for each overridden shape
+
+    @property
+    def id(self) -> int:
+        return engine_id(self.name)
+
+    def devices(self) -> Sequence[Device]:
+        """Where it can run, best first. If nowhere, it raises an error that says why."""
+        return [HOST]
+
+    @abstractmethod
+    def support(self, node: NodeInfo, graph: GraphView, device: Device) -> Support:
+        """Whether it will run `node` on `device`. It must then compute exactly what the node means."""
+
+    @abstractmethod
+    def build(self, part: GraphView, device: Device) -> Sequence[Step]:
+        """The steps, in order, that write `part.outputs`."""

@@ -1,0 +1,23 @@
+"""The pluggy hooks that a provider implements. Its entry point is in the group `hipgraph`."""
+
+from collections.abc import Sequence
+
+import pluggy
+
+from hipgraph.plugin.arrays import ArrayKind
+from hipgraph.plugin.engine import Engine
+
+hookspec = pluggy.HookspecMarker("hipgraph")
+hookimpl = pluggy.HookimplMarker("hipgraph")
+
+
+@hookspec
+def hipgraph_engines() -> Sequence[Engine]:
+    """The provider's engines. Making them must open no device."""
+    return ()
+
+
+@hookspec
+def hipgraph_array_kinds() -> Sequence[ArrayKind]:
+    """The array types that live on the provider's devices."""
+    return ()

@@ -1,0 +1,1 @@
+"""From a graph to a plan that runs: discovery, selection, memory, and calls."""

@@ -1,0 +1,152 @@
+"""The array libraries that the core knows: NumPy, PyTorch, and any other through DLPack."""
+
+import sys
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hipgraph.errors import ExecutionError, HipgraphError
+from hipgraph.graph import layout
+from hipgraph.graph.layout import Shape
+from hipgraph.plugin import HOST, ArrayForm, ArrayKind, DataType, Memory, Stream, TensorInfo, raw_bytes
+from hipgraph.plugin.device import address_of
+from hipgraph.runtime.discovery import describe_failure, registry
+from hipgraph.runtime.transfer import transfer
+
+_DLPACK_FAMILIES = {1: "cpu", 2: "cuda", 10: "rocm"}
+
+
+def bad_argument(message: str) -> ExecutionError:
+    return ExecutionError(message, "INVALID_VARIANT_PACK")
+
+
+class NumpyArrays(ArrayKind):
+    def claims(self, array: object) -> bool:
+        return isinstance(array, np.ndarray) and type(array).__name__ != "MaskedArray"
+
+    def inspect(self, array: NDArray[Any]) -> tuple[ArrayForm, int, Memory]:
+        array = np.asarray(array)
+        form = (HOST.id, array.dtype, array.shape, array.strides, array.flags.writeable)
+        return (
+            form,
+            address_of(raw_bytes(array) if array.size and min(array.strides, default=0) < 0 else array),
+            array,
+        )
+
+    def empty(self, tensor: TensorInfo, like: Any, stream: Stream) -> NDArray[Any]:
+        return HOST.empty(tensor)
+
+    def adopt(self, array: Any, device: str, stream: Stream) -> Any:
+        if device != HOST.id:
+            return None
+        # DLPack cannot carry ml_dtypes' types into NumPy, but the libraries that use them convert directly.
+        return np.asarray(array) if hasattr(array, "__array__") else np.from_dlpack(array)
+
+
+class TorchTensors(ArrayKind):
+    strides_in_bytes = False
+
+    def claims(self, array: object) -> bool:
+        return "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor)
+
+    def inspect(self, array: Any) -> tuple[ArrayForm, int, Memory]:
+        torch = sys.modules["torch"]
+        if array.is_neg():
+            raise bad_argument("it is a lazily negated view; call resolve_neg() on it")
+        address = memory = array.data_ptr()
+        if array.is_cuda:
+            device = f"{'rocm' if torch.version.hip else 'cuda'}:{array.get_device()}"
+        elif (device := str(array.device)) == HOST.id:
+            same_width = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[array.element_size()]
+            memory = array.detach().view(same_width).numpy().view(DataType.parse(array.dtype).numpy)
+        return (device, array.dtype, tuple(array.shape), array.stride(), True), address, memory
+
+    def empty(self, tensor: TensorInfo, like: Any, stream: Stream) -> Any:
+        torch = sys.modules["torch"]
+        if min(tensor.stride) < 0:
+            raise bad_argument(f"PyTorch cannot hold output {tensor}, whose strides {tensor.stride} are negative")
+        scope = nullcontext()
+        if stream is not None and like.is_cuda:
+            cuda = torch.cuda
+            scope = cuda.stream(
+                cuda.ExternalStream(stream, like.device) if stream else cuda.default_stream(like.device)
+            )
+        with scope:
+            dtype = getattr(torch, tensor.data_type.numpy.name)
+            return torch.empty_strided(tensor.dim, tensor.stride, dtype=dtype, device=like.device)
+
+    def current_stream(self, array: Any) -> Stream:
+        return sys.modules["torch"]._C._cuda_getCurrentRawStream(array.get_device()) if array.is_cuda else None
+
+
+NUMPY = NumpyArrays()
+_OWN_KINDS = (NUMPY, TorchTensors())
+_kind_by_type: dict[type, ArrayKind] = {}
+
+
+def native(array: Any, stream: Stream = None) -> tuple[ArrayKind, Any]:
+    """The kind of `array`, and the array itself. One known only through DLPack is wrapped, with no copy."""
+    if kind := _kind_by_type.get(type(array)):
+        return kind, array
+    kinds = (*_OWN_KINDS, *registry().array_kinds)
+    for kind in kinds:
+        if kind.claims(array):
+            return _kind_by_type.setdefault(type(array), kind), array
+    if not hasattr(array, "__dlpack_device__") or isinstance(array, np.ndarray):
+        raise bad_argument(f"expected a NumPy, CuPy, PyTorch or DLPack array, got {type(array).__name__}")
+    code, number = array.__dlpack_device__()
+    family = _DLPACK_FAMILIES.get(code, f"DLPack device type {int(code)}")
+    device = family if family == HOST.id else f"{family}:{number}"
+    for kind in kinds:
+        if (adopted := kind.adopt(array, device, stream)) is not None:
+            return kind, adopted
+    raise bad_argument(f"no installed provider takes arrays on {device}")
+
+
+def in_kind_of(model: Any, result: Any) -> Any:
+    """A native result in the library of `model`, an array that came in through DLPack."""
+    if not hasattr(model, "__array_namespace__"):
+        return result
+    namespace = model.__array_namespace__()
+    return namespace.asarray(result) if isinstance(result, np.ndarray) else namespace.from_dlpack(result)
+
+
+def decode(kind: ArrayKind, form: ArrayForm) -> tuple[DataType, Shape]:
+    _, dtype, dim, strides, _ = form
+    if not getattr(dtype, "isnative", True):
+        raise bad_argument(f"its type {dtype} is byte-swapped")
+    data_type = DataType.parse(dtype)
+    unit = data_type.itemsize if kind.strides_in_bytes else 1
+    if any(stride % unit for stride, d in zip(strides, dim, strict=True) if d > 1):
+        raise bad_argument(f"its strides of {strides} bytes are not whole elements")
+    return data_type, Shape(dim, tuple(stride // unit for stride in strides))
+
+
+def describe(array: Any) -> tuple[str, TensorInfo]:
+    """The device and form of any array."""
+    try:
+        kind, array = native(array)
+        form = kind.inspect(array)[0]
+        data_type, shape = decode(kind, form)
+    except Exception as error:
+        raise HipgraphError(f"cannot use this array: {describe_failure(error)}", "INVALID_VALUE") from error
+    return form[0], TensorInfo(*shape, data_type)
+
+
+def snapshot(array: Any) -> NDArray[Any]:
+    """A dense, read-only copy on the host, in the axis order of the original."""
+    device_id, tensor = describe(array)
+    kind, array = native(array)
+    memory = kind.inspect(array)[2]
+    if device_id != HOST.id:
+        pairs = registry().on_device(device_id)
+        if not pairs:
+            raise bad_argument(f"no installed provider reads arrays on {device_id}")
+        source, memory = (pairs[0][1], memory, kind.current_stream(array)), HOST.empty(tensor)
+        transfer(tensor, source, (HOST, memory, None))
+    copy = HOST.empty(TensorInfo(*layout.like(tensor.shape, tensor.dim), tensor.data_type))
+    copy[...] = memory
+    copy.flags.writeable = False
+    return copy

@@ -1,0 +1,137 @@
+"""Override shapes: inferring the rest of a graph from its inputs, and finding which sizes vary."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from hipgraph.errors import ExecutionError, InvalidGraphError
+from hipgraph.graph import layout
+from hipgraph.graph.layout import Shape
+from hipgraph.graph.structure import GraphStructure
+from hipgraph.graph.tensor import Tensor
+from hipgraph.graph.validation import infer_shapes
+from hipgraph.plugin import GraphView, Size, Sizes, TensorInfo
+
+WIDEST_VECTOR = 16  # elements; knowing a larger divisor of a size would gain nothing
+
+
+def check_override(declared: TensorInfo, shape: Shape) -> Shape:
+    """Applies hipDNN's rules. Returns the shape with the meaningless strides of size-1 axes made regular."""
+    problem = None
+    if not len(shape.dim) == len(shape.stride) == len(declared.dim):
+        problem = f"its rank must stay {len(declared.dim)}"
+    elif not all(0 < d <= limit for d, limit in zip(shape.dim, declared.dim, strict=True)):
+        problem = f"each dim must be positive and at most the declared {declared.dim}"
+    else:
+        axes = list(zip(shape.dim, shape.stride, declared.stride, strict=True))
+        shape = Shape(shape.dim, tuple(stride if d > 1 else regular for d, stride, regular in axes))
+        orders = [[a for a in layout.axis_order(s) if shape.dim[a] > 1] for s in (shape.stride, declared.stride)]
+        if any(stride != regular and min(stride, regular) < 1 for d, stride, regular in axes if d > 1):
+            problem = "a stride that changes must be positive"
+        elif orders[0] != orders[1]:
+            problem = f"its axes must keep the order of the declared strides {declared.stride}"
+        elif layout.span(shape) > layout.span(declared.shape):
+            problem = "it must not span more memory than it was declared with"
+    if problem:
+        raise ExecutionError(
+            f"tensor {declared} cannot be overridden to dims {shape.dim} and strides {shape.stride}: {problem}",
+            "INVALID_VALUE",
+        )
+    return shape
+
+
+class Reshaper:
+    """Runs the shape rules again on a private copy of a validated graph."""
+
+    def __init__(self, graph: GraphStructure) -> None:
+        self._graph = graph.copy()
+        self._limits = {tensor: tensor.shape for tensor in self._graph.tensors}
+        self._chosen: set[Tensor] = set()  # results whose dims the user chose, since no rule gives them
+        for node in self._graph.nodes:
+            node.op = node.op.settled(node)
+            for tensor in node.outputs.values():
+                tensor.declared.data_type, tensor.declared.dim = tensor.data_type, ()
+            try:
+                infer_shapes(node)
+                self._chosen.update(t for t in node.outputs.values() if t.dim != self._limits[t].dim)
+            except InvalidGraphError:
+                self._chosen.update(node.outputs.values())
+            for tensor in node.outputs.values():
+                tensor.declared.dim = self._limits[tensor].dim
+
+    def view(self, given: Mapping[int | None, Shape]) -> GraphView:
+        """The graph with the `given` tensors, by uid, reshaped. Virtual tensors keep their strides."""
+        for tensor, limit in self._limits.items():
+            if tensor.producer is None:
+                tensor.declared.dim, tensor.declared.stride = given.get(tensor.uid, limit)
+        try:
+            for node in self._graph.nodes:
+                for tensor in node.outputs.values():
+                    default = self._limits[tensor].dim if tensor in self._chosen else ()
+                    tensor.declared.dim = given[tensor.uid].dim if tensor.uid in given else default
+                infer_shapes(node)
+                for tensor in node.outputs.values():
+                    self._restride(tensor, given.get(tensor.uid))
+            return GraphView.of(self._graph).pruned()
+        except InvalidGraphError as error:
+            raise ExecutionError(f"the overridden shapes do not fit together: {error}", error.status) from None
+
+    def _restride(self, tensor: Tensor, given: Shape | None) -> None:
+        limit = self._limits[tensor]
+        if any(d > most for d, most in zip(tensor.dim, limit.dim, strict=True)):
+            raise InvalidGraphError(f"tensor {tensor} would grow from {limit.dim} to {tensor.dim}")
+        if tensor not in self._chosen and given and given.dim != self._natural_dim(tensor):
+            raise InvalidGraphError(f"tensor {tensor} is given as {given.dim}, but the inputs give {tensor.dim}")
+        keeps_strides = tensor.is_virtual or tensor.dim == limit.dim
+        tensor.declared.stride = (given or (limit if keeps_strides else layout.like(limit, tensor.dim))).stride
+
+    def _natural_dim(self, tensor: Tensor) -> layout.Dims:
+        assert tensor.producer
+        tensor.declared.dim = ()
+        infer_shapes(tensor.producer)
+        return tensor.dim
+
+
+class SizePattern:
+    """Which dims and strides vary, and which vary together, judged by the shapes seen so far.
+
+    Sizes that were always equal share a launch argument, and one that never changed is a constant.
+    A call that breaks the pattern refines it, so the shape rules need no symbolic arithmetic.
+    """
+
+    def __init__(self, observations: Sequence[Sequence[int]], first_slot: int) -> None:
+        self._observations, self._first_slot = observations, first_slot
+        symbols: dict[tuple[int, ...], Size] = {}
+        self._entries: list[int | Size] = []
+        for history in zip(*observations, strict=True):
+            if len(set(history)) > 1 and history not in symbols:
+                symbols[history] = Size(first_slot + len(symbols), max(history), math.gcd(WIDEST_VECTOR, *history))
+            self._entries.append(symbols.get(history, history[0]))
+
+    @classmethod
+    def of(cls, *views: GraphView) -> "SizePattern":
+        return cls([_flatten(view) for view in views], len(views[0].scalar_slots))
+
+    def refined(self, view: GraphView) -> "SizePattern":
+        return SizePattern([*self._observations, _flatten(view)], self._first_slot)
+
+    def arguments(self, view: GraphView) -> tuple[int, ...] | None:
+        """The launch arguments that give `view`, or None if it breaks the pattern."""
+        values: dict[int, int] = {}
+        for entry, size in zip(self._entries, _flatten(view), strict=True):
+            if not isinstance(entry, Size):
+                if entry != size:
+                    return None
+            elif values.setdefault(entry.slot, size) != size or size > entry.limit or size % entry.multiple_of:
+                return None
+        return tuple(values.values())
+
+    def applied(self, view: GraphView) -> GraphView:
+        entries, varying = iter(self._entries), {}
+        for tensor in view.tensors.values():
+            varying[tensor] = Sizes(*(tuple(next(entries) for _ in sizes) for sizes in tensor.shape))
+        return replace(view, varying=varying)
+
+
+def _flatten(view: GraphView) -> list[int]:
+    return [size for tensor in view.tensors.values() for sizes in tensor.shape for size in sizes]

@@ -1,0 +1,74 @@
+"""Asks engines which nodes they run."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from hipgraph.plugin import Device, Engine, GraphView, NodeInfo, Support
+from hipgraph.runtime.discovery import describe_failure, engines, registry
+
+
+class Candidate(NamedTuple):
+    engine: Engine
+    device: Device
+
+    def __str__(self) -> str:
+        return f"{self.engine.name} on {self.device.id}"
+
+
+def ask(candidate: Candidate, node: NodeInfo, graph: GraphView) -> Support:
+    """Checks the attribute type first, then the tensors, and only then asks the engine."""
+    engine = candidate.engine
+    if type(node.op) not in engine.attribute_types:
+        return Support.no(f"it does not know {type(node.op).__name__} nodes")
+    for tensor in node.tensors:
+        if tensor.data_type not in engine.data_types and tensor.value is None:
+            return Support.no(f"it does not take {tensor.data_type}, the type of {tensor}")
+    try:
+        answer = engine.support(node, graph, candidate.device)
+        if not isinstance(answer, Support):
+            raise TypeError(f"support() returned {answer!r}, not a Support")
+    except Exception as error:
+        return Support.no(f"it failed when asked: {describe_failure(error)}")
+    reason = next(filter(None, map(_obstacle, (node, *answer.group))), None)
+    return Support.no(reason) if reason else answer
+
+
+def _obstacle(node: NodeInfo) -> str | None:
+    ragged = next((t for t in node.tensors if t.ragged_offset_uid is not None), None)
+    return f"tensor {ragged} is ragged, which {node.op.method} does not allow" if ragged else node.obstacle
+
+
+class Verdict(NamedTuple):
+    engine: str
+    device: str | None  # None if the engine is unavailable
+    node: str
+    supported: bool
+    reason: str
+
+    def __str__(self) -> str:
+        where = f"{self.engine} on {self.device}" if self.device else self.engine
+        return f"{where}, {self.node!r}: {'yes' if self.supported else f'no, {self.reason}'}"
+
+
+def check_support(graph: GraphView) -> list[Verdict]:
+    verdicts = []
+    for status in engines():
+        if status.reason:
+            verdicts += [Verdict(status.name, None, node.name, False, status.reason) for node in graph.nodes]
+        for device in status.devices:
+            verdicts += _verdicts(Candidate(registry().engines[status.name], device), graph)
+    return verdicts
+
+
+def _verdicts(candidate: Candidate, graph: GraphView) -> Iterable[Verdict]:
+    answers = {node: ask(candidate, node, graph) for node in graph.nodes}
+    grouped = {member for answer in answers.values() for member in answer.group}
+    for node, answer in answers.items():
+        supported = bool(answer) or node in grouped
+        yield Verdict(
+            candidate.engine.name,
+            candidate.device.id,
+            node.name,
+            supported,
+            "" if supported else answer.reason,
+        )

@@ -1,0 +1,117 @@
+"""The builds of one plan. Most plans have one; other shapes and misaligned arrays may add more."""
+
+import threading
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Generic, TypeVar
+
+from hipgraph.errors import ExecutionError
+from hipgraph.graph.layout import Shape
+from hipgraph.graph.structure import GraphStructure
+from hipgraph.plugin import HOST, Device, GraphView, TensorInfo
+from hipgraph.runtime.overrides import Reshaper, SizePattern
+from hipgraph.runtime.partition import Part, build_parts
+from hipgraph.runtime.schedule import Constants, Schedule
+from hipgraph.runtime.selection import Assignment, assign, require_covered
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class Recent(dict[Hashable, V], Generic[V]):
+    """A dict that forgets its oldest entry when it is full."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+
+    def keep(self, key: Hashable, value: V) -> V:
+        self[key] = value
+        if len(self) > self._capacity:
+            del self[next(iter(self))]
+        return value
+
+
+@dataclass
+class Variant:
+    graph: GraphView
+    parts: list[Part]
+    constants: Constants
+    schedules: Recent[Schedule] = field(default_factory=lambda: Recent(8))
+
+
+class Variants:
+    def __init__(self, graph: GraphStructure, view: GraphView, assignment: Assignment, uids: Sequence[int]) -> None:
+        """`uids` are those of the caller's tensors, in slot order."""
+        self.lock = threading.RLock()
+        self.declared, self.assignment, self._uids = view, assignment, uids
+        owners = list(dict.fromkeys(assignment.owners[node] for node in view.nodes))
+        self.device = next((owner.device for owner in owners if owner.device is not HOST), HOST)
+        self._is_generic = all(o.engine.takes_size_arguments and o.device is self.device for o in owners)
+        self._reshaper = Reshaper(graph) if graph.is_override_shape_enabled else None
+        self._pattern = SizePattern.of(view, *self._smaller_batch(graph)) if self._reshaper else None
+        self._built: Recent[Variant] = Recent(8)
+        self.first = self.variant(view, frozenset())
+
+    @property
+    def allows_overrides(self) -> bool:
+        return self._reshaper is not None
+
+    def reshaped(self, given: Mapping[int | None, Shape]) -> tuple[GraphView, tuple[int, ...]]:
+        """The graph at the `given` shapes, and the launch arguments for them."""
+        if not (self._reshaper and self._pattern):
+            return self.declared, ()
+        view = self._reshaper.view(given)
+        while (arguments := self._pattern.arguments(view)) is None:
+            self._pattern = self._pattern.refined(view)
+        return view, arguments
+
+    def variant(self, view: GraphView, misaligned: frozenset[int], stays_on_device: bool = True) -> Variant:
+        """The build that runs `view` when the arrays of the `misaligned` uids are aligned only to an element."""
+        ops = [node.op for node in view.nodes]
+        if self._is_generic and stays_on_device and ops == [node.op for node in self.declared.nodes]:
+            view = self.declared
+        key = (self._pattern, misaligned, *(view.tensors[uid].shape for uid in self._uids))
+        if key in self._built:
+            return self._built[key]
+        assignment = self.assignment
+        if misaligned:
+            view = _with_alignment(view, misaligned)
+        if view is not self.declared:
+            assignment = require_covered(view, assign(view, assignment.tiers))
+        parts = build_parts(self._pattern.applied(view) if self._pattern else view, assignment)
+        return self._built.keep(key, Variant(view, parts, Constants.upload(parts)))
+
+    def schedule(self, variant: Variant, homes: tuple[Device, ...]) -> Schedule:
+        if homes in variant.schedules:
+            return variant.schedules[homes]
+        places = {variant.graph.tensors[uid]: home for uid, home in zip(self._uids, homes, strict=True)}
+        device = next((home for home in homes if home is not HOST), self.device)
+        return variant.schedules.keep(homes, Schedule(variant.parts, variant.constants, places, device))
+
+    def _smaller_batch(self, graph: GraphStructure) -> list[GraphView]:
+        """The graph at batch 1, if it has one. The batch is what callers vary most, so it is dynamic at once."""
+        inputs = [tensor for tensor in graph.inputs if tensor.dim[0] > 1]
+        if self._reshaper and inputs:
+            for batched in ([t for t in inputs if t.dim[0] == inputs[0].dim[0]], inputs[:1]):
+                with suppress(ExecutionError):
+                    return [self._reshaper.view({t.uid: Shape((1, *t.dim[1:]), t.stride) for t in batched})]
+        return []
+
+
+def _with_alignment(view: GraphView, misaligned: frozenset[int]) -> GraphView:
+    loose = {
+        view.tensors[uid]: replace(view.tensors[uid], alignment=view.tensors[uid].data_type.itemsize)
+        for uid in misaligned
+    }
+
+    def swapped(tensors: Mapping[K, TensorInfo]) -> dict[K, TensorInfo]:
+        return {key: loose.get(tensor, tensor) for key, tensor in tensors.items()}
+
+    return replace(
+        view,
+        nodes=tuple(replace(n, inputs=swapped(n.inputs), outputs=swapped(n.outputs)) for n in view.nodes),
+        tensors=swapped(view.tensors),
+        outputs=tuple(loose.get(tensor, tensor) for tensor in view.outputs),
+        scalar_slots={loose.get(tensor, tensor): slot for tensor, slot in view.scalar_slots.items()},
+    )

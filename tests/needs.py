@@ -1,0 +1,18 @@
+"""Skipping for lack of a device or tool."""
+
+import importlib
+import importlib.util
+import os
+
+import pytest
+
+
+def need(is_met, reason, kind="tools"):
+    if not is_met:
+        required = kind in os.environ.get("HIPGRAPH_REQUIRE", "").split(",")
+        (pytest.fail if required else pytest.skip)(reason)
+
+
+def need_module(name, kind="tools"):
+    need(importlib.util.find_spec(name), f"{name} is not installed", kind)
+    return importlib.import_module(name)
