@@ -1,0 +1,49 @@
+"""Reshape, transpose and gather."""
+
+from cases.case import LAYOUTS, TYPES, case, cases
+
+
+@cases(list(zip(LAYOUTS, ("float32", "float16", "int64", "bool", "uint8", "bfloat16"), strict=True)))
+def views(g, form, dtype):
+    x = g.draw((4, 6, 5, 8), dtype, form)
+    g.out(g.reshape(x, (15, -1, 2)))
+    g.out(g.transpose(g.reshape(g.transpose(x, (2, 0, 3, 1)), (10, 4, 24)), (1, -1, 0)))
+
+
+@cases({"tiles": ((128, 256), "float16"), "ragged": ((3, 67, 131), "float32")})
+def transpose(g, dim, dtype):
+    g.out(g.transpose(g.draw(dim, dtype)))
+
+
+@case
+def moving_converts(g):
+    """Large integers and doubles arrive unrounded, and an output of another type is converted once."""
+    for dtype, result in zip(TYPES, (*TYPES[1:], TYPES[0]), strict=True):
+        x = g.draw((6, 8), dtype, spread=100)
+        g.out(g.transpose(x))
+        g.out(g.transpose(x), result)
+
+
+# Type, layout, dims, axis, and the dims and type of the index.
+GATHERS = {
+    "embedding": ("float16", "packed", (100, 64), 0, (3, 17), "int64"),
+    "last-axis": ("float32", "packed", (5, 7, 33), -1, (40,), "int32"),
+    "middle-axis": ("int64", "channels_last", (3, 200, 5), 1, (2, 1, 9), "int8"),
+    "reversed": ("bool", "reversed", (150, 6), 0, (31,), "uint8"),
+}
+
+
+@cases(GATHERS)
+def gather(g, dtype, form, dim, axis, index_dim, index_type):
+    """Some indices are negative, and some out of range, even by a multiple of 2^32."""
+    index = g.rng.integers(-dim[axis] - 10, dim[axis] + 10, index_dim)
+    index.flat[:4] = [-dim[axis] - 1, -dim[axis], dim[axis], 2**32 + 1]
+    g.out(g.gather(g.draw(dim, dtype, form), g.feed(index, index_type), axis))
+
+
+@case
+def gather_between_arithmetic(g):
+    """An index out of range gives 0, and not the producer's value at 0."""
+    table, index = g.draw((20, 16), constant=True), g.whole((4, 9), -12, 12, "int32")
+    g.out(g.gather(g.exp(g.draw((20, 16))), index * 2) + g.gather(table, index))
+    g.out(g.gather(table, g.gather(g.whole((13,), 0, 25, "int64"), index)))
