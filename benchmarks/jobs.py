@@ -1,0 +1,135 @@
+"""What the worker processes do. A job prepares, yields, measures with the machine to itself, and yields a result."""
+
+import os
+import platform
+import statistics
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+import hipgraph as hg
+from benchmarks import peers, timing
+from benchmarks.case import Case
+from benchmarks.rows import ROWS
+
+
+def row(name, device, engines, peer_names):
+    calls, batches, errors, problems, workspace = {}, {}, {}, {}, {}
+
+    @contextmanager
+    def isolated(contender):
+        try:
+            yield
+        except Exception as error:
+            if contender in engines:
+                traceback.print_exc(limit=-6)
+            problems[contender] = f"{type(error).__name__}: {error}"
+
+    def ours(call):
+        call()
+        return case.outputs
+
+    # PyTorch keeps cuDNN's choices per thread, so those made while other rows share the GPU end with this one.
+    with ThreadPoolExecutor(1) as thread:
+        case = thread.submit(Case, ROWS[name], device).result()
+        for peer in peer_names:
+            with isolated(peer):
+                compiled = thread.submit(peers.prepare, peer, case.module(), case.peer_inputs, case.row.is_model)
+                calls[peer] = compiled.result()
+    peers.configure()
+    torch.cuda.empty_cache()
+    for engine in engines:
+        with isolated(engine):
+            plan = case.graph.build(engine, _device_id(device))
+            calls[engine], workspace[engine] = partial(ours, plan.bind(case.arrays)), plan.workspace_size
+    yield
+
+    for contender, call in calls.items():
+        with isolated(contender):
+            ways = {contender: timing.captured(call) if device == "cuda" else timing.repeated(call, device)}
+            if device == "cuda" and contender in engines:
+                ways[f"{contender} plain"] = timing.repeated(call, device)
+            for way, batch in ways.items():
+                case.poison()
+                errors[way] = case.check(batch.run())
+            batches |= ways
+    yield {
+        "seconds": timing.medians(batches, device),
+        "errors": errors,
+        "problems": problems,
+        "workspace": workspace,
+        "bytes": case.nbytes,
+        "flop": case.flop,
+        "data_type": case.row.data_type,
+    }
+
+
+def machine(device):
+    """The hardware, the versions, and the two ceilings that give a row's floor."""
+    peers.configure()
+    size = 8192 if device == "cuda" else 1024
+    source = torch.randn(2**28 if device == "cuda" else 2**25, device=device)
+    work = {"copy": partial(torch.empty_like(source).copy_, source)}
+    for data_type in ("float32", "float16", "bfloat16") if device == "cuda" else ("float32",):
+        matrix = torch.randn(size, size, device=device, dtype=getattr(torch, data_type))
+        work[data_type] = partial(torch.mm, matrix, matrix)
+    yield
+
+    seconds = timing.medians({name: timing.repeated(call, device) for name, call in work.items()}, device, rounds=3)
+    packages = ("hipgraph", "numpy", "torch", "triton", "cupy", "pyopencl", "nvidia-cudnn")
+    versions = {d.name: d.version for d in metadata.distributions() if (d.name or "").startswith(packages)}
+    yield {
+        "hardware": torch.cuda.get_device_name() if device == "cuda" else f"{_cpu_name()}, {os.cpu_count()} cores",
+        "versions": {"python": platform.python_version(), **dict(sorted(versions.items()))},
+        "bytes_per_second": 2 * source.nbytes / seconds.pop("copy"),
+        "flop_per_second": {name: 2 * size**3 / value for name, value in seconds.items()},
+    }
+
+
+def build(name, device, engine):
+    """The time to build a row. The caller decides whether the caches are empty."""
+    graph = ROWS[name].graph()
+    hg.engines()  # opening the device is no part of building
+    yield
+
+    start = time.perf_counter()
+    graph.build(engine, _device_id(device))
+    yield {"cost": time.perf_counter() - start}
+
+
+def call(style, device, engine):
+    """The host time of a call with three small tensors."""
+    a, b, c = (torch.randn(256, device=device) for _ in range(3))
+    g = hg.Graph()
+    (g.tensor_like(a, name="a") + g.tensor_like(b, name="b")).set_output(True).set_name("c")
+    plan = g.build(engine, _device_id(device))
+    run = plan.bind({"a": a, "b": b, "c": c}) if style == "bind" else partial(plan, a=a, b=b)
+    results = run()
+    torch.testing.assert_close(results["c"] if results else c, a + b)
+    yield
+
+    readings = []
+    for _ in range(15):
+        if device == "cuda":
+            torch.cuda.synchronize()  # a full queue would make the host wait
+        start = time.perf_counter()
+        for _ in range(200):
+            run()
+        readings.append((time.perf_counter() - start) / 200)
+    yield {"cost": statistics.median(readings)}
+
+
+def _device_id(device):
+    return device if device == "cpu" else f"{'rocm' if torch.version.hip else 'cuda'}:0"
+
+
+def _cpu_name():
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    return next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.processor())

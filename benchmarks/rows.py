@@ -1,0 +1,146 @@
+"""The workloads. `ROWS[name].graph()` gives one's hipgraph graph, and needs no PyTorch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+import hipgraph as hg
+from benchmarks import models
+from benchmarks.layers import GraphLayers
+
+
+class Index(tuple):
+    """The dims of an input that holds the index of a 2x2 pool."""
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    work: Callable  # takes the layers and the inputs; returns a tensor or a tuple of them
+    inputs: list[tuple[int, ...]]
+    data_type: str = "float16"
+    channels_last: bool = True
+
+    @property
+    def is_model(self) -> bool:
+        return self.work.__module__ == models.__name__
+
+    def graph(self) -> hg.Graph:
+        return self.graph_and_weights()[0]
+
+    def graph_and_weights(self) -> tuple[hg.Graph, list[np.ndarray]]:
+        """The inputs are named x0, x1, ... and the outputs y0, y1, ..."""
+        net = GraphLayers(hg.Graph(self.name), self.data_type, self.channels_last)
+        results = self.work(net, *[net.input(dim, "uint8" if isinstance(dim, Index) else None) for dim in self.inputs])
+        for number, result in enumerate(results if isinstance(results, tuple) else (results,)):
+            result.set_output(True).set_name(f"y{number}")
+        return net.g.validate(), net.weights
+
+
+def conv_relu(channels, size, stride=1, groups=1):
+    return lambda net, x: net.relu(net.conv(x, channels, size, stride, groups))
+
+
+def depthwise_relu6(channels, size=3, stride=1):
+    return lambda net, x: net.relu6(net.conv(x, channels, size, stride, groups=channels))
+
+
+def linear_gelu(features):
+    return lambda net, x: net.gelu(net.linear(x, features))
+
+
+def conv1_add_relu(net, x, residual):
+    return net.relu(net.conv(x, 256, 1) + residual)
+
+
+def bn_add_relu(net, x, residual):
+    return net.relu(net.batch_norm(x) + residual)
+
+
+def max_pool(net, x):
+    return net.max_pool(x)
+
+
+def pool_unpool(net, x, other):
+    y, index = net.pool(x)
+    return y, net.unpool(other, index)
+
+
+def pool_with_index(net, x):
+    return net.pool(x, "window")
+
+
+def unpool(net, x, index):
+    return net.unpool(x, index, "window")
+
+
+def layer_norm(net, x):
+    return net.layer_norm(x)
+
+
+def softmax(net, x):
+    return net.softmax(x)
+
+
+def images(batch, size=224):
+    return [(batch, 3, size, size)]
+
+
+_POOLED = [(16, 64, 256, 256), (16, 64, 128, 128)]
+_UNPOOLED = [(8, 64, 56, 56), Index((8, 64, 56, 56))]
+
+GROUPS = {
+    # The best peer is at least twice the floor.
+    "open": [
+        Row("pool-unpool-nhwc", pool_unpool, _POOLED),
+        Row("depthwise3", depthwise_relu6(144), [(64, 144, 56, 56)]),
+        Row("depthwise7", lambda net, x: net.conv(x, 96, 7, groups=96), [(64, 96, 56, 56)]),
+        Row("grouped3", conv_relu(128, 3, groups=32), [(64, 128, 56, 56)]),
+        Row("stem7", conv_relu(64, 7, stride=2), images(64)),
+        Row("conv3-c64", conv_relu(64, 3), [(64, 64, 56, 56)]),
+        Row("resnet50-b1", models.resnet50, images(1)),
+        Row("resnet50-b64", models.resnet50, images(64)),
+        Row("mobilenetv2-b1", models.mobilenetv2, images(1)),
+        Row("mobilenetv2-b64", models.mobilenetv2, images(64)),
+        Row("segnet-b8", models.segnet, images(8, 352)),
+    ],
+    # The best peer is close to the floor.
+    "tight": [
+        Row("maxpool", max_pool, [(64, 64, 112, 112)]),
+        Row("pool-unpool-nchw", pool_unpool, _POOLED, "float32", channels_last=False),
+        Row("bn-add-relu", bn_add_relu, [(64, 256, 56, 56)] * 2),
+        Row("conv1-add-relu", conv1_add_relu, [(64, 64, 56, 56), (64, 256, 56, 56)]),
+        Row("conv3-c256", conv_relu(256, 3), [(64, 256, 14, 14)]),
+        Row("matmul-gelu", linear_gelu(4096), [(8192, 4096)], "bfloat16"),
+    ],
+    # Nothing is tuned on these, so they show whether the schedules are general.
+    "untuned": [
+        Row("conv3-odd", conv_relu(88, 3), [(17, 40, 37, 53)], "bfloat16"),
+        Row("conv3-nchw-f32", conv_relu(96, 3, stride=2), [(17, 48, 45, 45)], "float32", channels_last=False),
+        Row("depthwise5-odd", depthwise_relu6(120, 5, stride=2), [(17, 120, 57, 57)]),
+        Row("maxpool-nchw-odd", max_pool, [(17, 35, 111, 113)], channels_last=False),
+        Row("bn-add-relu-small", bn_add_relu, [(3, 37, 29, 31)] * 2, "float32", channels_last=False),
+        Row("matmul-odd", linear_gelu(3000), [(1731, 776)]),
+        Row("matmul-f32", linear_gelu(1024), [(2048, 1024)], "float32"),
+        Row("layernorm-small", layer_norm, [(197, 768)], "float32"),
+        Row("layernorm-large", layer_norm, [(16384, 4096)], "bfloat16"),
+        Row("softmax-small", softmax, [(17, 1000)], "float32"),
+        Row("softmax-large", softmax, [(8192, 5001)]),
+        Row("resnet18-b3-nchw-f32", models.resnet18, images(3), "float32", channels_last=False),
+        Row("resnet18-b17-bf16", models.resnet18, images(17, 200), "bfloat16"),
+    ],
+    "cpu": [
+        Row("cpu-pool", pool_with_index, [(8, 64, 112, 112)], "float32"),
+        Row("cpu-unpool", unpool, _UNPOOLED, "float32"),
+        Row("cpu-pool-uint8", pool_with_index, [(8, 64, 112, 112)], "uint8"),
+        Row("cpu-unpool-uint8", unpool, _UNPOOLED, "uint8"),
+        Row("cpu-bn-add-relu", bn_add_relu, [(8, 256, 56, 56)] * 2, "float32"),
+        Row("cpu-depthwise3", depthwise_relu6(144), [(8, 144, 56, 56)], "float32"),
+        Row("cpu-conv3-c64", conv_relu(64, 3), [(1, 64, 56, 56)], "float32"),
+        Row("cpu-conv3-c256", conv_relu(256, 3), [(1, 256, 14, 14)], "float32"),
+        Row("cpu-resnet50-b1", models.resnet50, images(1), "float32"),
+        Row("cpu-mobilenetv2-b1", models.mobilenetv2, images(1), "float32"),
+    ],
+}
+ROWS = {row.name: row for rows in GROUPS.values() for row in rows}

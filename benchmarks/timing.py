@@ -1,0 +1,73 @@
+"""Times several contenders in interleaved rounds, so that drift in clocks and heat hits all alike."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+_ROUNDS = 11
+_BATCH_SECONDS = {"cuda": 0.003, "cpu": 0.03}  # long enough to hide the launch of a graph, or waking threads
+
+
+class Batch(NamedTuple):
+    run: Callable[[], object]  # makes `calls` calls
+    calls: int
+
+
+def repeated(call: Callable[[], object], device: str) -> Batch:
+    """Enough plain calls to time."""
+    call()
+    seconds = medians({"one": Batch(call, 1)}, device, rounds=2)["one"]
+    calls = max(2 if device == "cuda" else 1, min(100, round(_BATCH_SECONDS[device] / seconds)))
+
+    def run():
+        for _ in range(calls - 1):
+            call()
+        return call()
+
+    return Batch(run, calls)
+
+
+def captured(call: Callable[[], object]) -> Batch:
+    """The same calls as one CUDA graph. Running it returns the last call's results."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        batch = repeated(call, "cuda")
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="relaxed"):
+        results = batch.run()
+
+    def replay():
+        graph.replay()
+        return results
+
+    return Batch(replay, batch.calls)
+
+
+def medians(batches: dict[str, Batch], device: str, rounds: int = _ROUNDS) -> dict[str, float]:
+    """The median seconds of one call of each contender."""
+    readings = {name: [] for name in batches}
+    clock = _time_on_gpu if device == "cuda" else _time_on_host
+    for _ in range(rounds):
+        for name, batch in batches.items():
+            readings[name].append(clock(batch.run) / batch.calls)
+    return {name: statistics.median(values) for name, values in readings.items()}
+
+
+def _time_on_gpu(run) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    run()  # keeps the GPU busy while the timed batch is launched
+    start.record()
+    run()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000
+
+
+def _time_on_host(run) -> float:
+    time.sleep(0.01)  # the threads of the previous contender spin for a while
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start

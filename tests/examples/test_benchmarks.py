@@ -1,0 +1,54 @@
+"""The benchmarks compare like with like, and time nothing that is wrong."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from needs import need_module
+
+from benchmarks.rows import ROWS
+
+
+def small_case(name):
+    """The row at batch 1, with a much smaller plane."""
+    need_module("torch")
+    from benchmarks.case import Case
+
+    row = ROWS[name]
+    if row.is_model:
+        inputs = [(1, 3, 32, 32)]
+    else:
+        inputs = [type(d)((1, d[1], d[2] // 4, d[3] // 4) if len(d) == 4 else (3, d[1])) for d in row.inputs]
+    return Case(replace(row, inputs=inputs), "cpu")
+
+
+@pytest.mark.parametrize("name", [name for name in ROWS if not name.endswith("-b64")])
+def test_a_row_means_the_same_to_hipgraph_and_to_pytorch(name):
+    case = small_case(name)
+    case.poison()
+    case.graph.build("numpy").execute(case.arrays)
+    assert case.check(case.outputs) < 0.1
+
+
+def test_an_unwritten_element_fails_the_check():
+    case = small_case("bn-add-relu")
+    from benchmarks.case import WrongResultError
+
+    case.graph.build("numpy").execute(case.arrays)
+    case.outputs[0][0, 0, 0, 0] = float("nan")
+    with pytest.raises(WrongResultError):
+        case.check(case.outputs)
+
+
+def test_the_command_goes_on_after_a_failure(tmp_path):
+    need_module("torch")
+    options = ["--device=cpu", "--rows=softmax-small", "--peers=eager", f"--json={tmp_path / 'out.json'}"]
+    command = [sys.executable, "-m", "benchmarks", *options, "--engines", "numpy", "absent"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    result = json.loads((tmp_path / "out.json").read_text())["softmax-small"]
+    assert done.returncode == 1
+    assert "FAILED softmax-small, absent" in done.stdout
+    assert result["ratio"] == result["seconds"]["eager"] / result["seconds"]["numpy"]
