@@ -18,8 +18,7 @@ _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 def pointwise(op: Pointwise, node: NodeInfo, inputs: Ports) -> Ports:
     if op.mode is Mode.GEN_INDEX:
-        coordinates = np.indices(node.outputs["out_0"].dim, sparse=True)[op.axis or 0]
-        return {"out_0": operands(node, coordinates)[0]}
+        return {"out_0": np.indices(node.outputs["out_0"].dim, sparse=True)[op.axis or 0]}
 
     def apply(*arrays: Array) -> Array:
         if op.mode in _LOGICAL:
