@@ -117,7 +117,7 @@ def matmul(g, dtype, a, a_form, b, b_form):
 def matmul_epilogue(g, dtype):
     x, w = g.draw((2, 45, 64), dtype), g.draw((64, 72), dtype, spread=1 / 8, constant=True)
     linear = g.out(x @ w + g.draw((72,), dtype, constant=True))
-    g.out(g.gelu(linear) * g.draw((2, 45, 1), dtype) + g.draw((2, 45, 72), dtype), form="transposed")
+    g.out(g.gelu(linear) * g.uniform((2, 45, 1), 0.25, 1, dtype) + g.draw((2, 45, 72), dtype), form="transposed")
 
 
 @case
