@@ -111,10 +111,10 @@ def _decode_value(kind: Type, value: Any) -> Any:
     if isinstance(kind, Number):
         return _number(kind, value)
     if isinstance(kind, Enum):
-        name = kind.by_spelling.get(str(value).lower()) if type(value) in (str, int) else None
-        if name is None:
+        spelling = value.lower() if isinstance(value, str) else value
+        if type(value) not in (str, int, float) or spelling not in kind.by_spelling:
             raise FormatError(f"{shown(value)} is not a {kind.name}; choose from {', '.join(map(str, kind.spellings))}")
-        return name
+        return kind.by_spelling[spelling]
     if isinstance(kind, Vector):
         return _decode_vector(kind, _expect(list, "a list", value))
     if isinstance(kind, Table):

@@ -6,7 +6,7 @@ Table `FooAttributes` stores the class `ops.Foo`. Its field `x_tensor_uid` is po
 
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 from hipgraph import ops
 from hipgraph.errors import FormatError, HipgraphError, NotSupportedError
@@ -45,7 +45,7 @@ class _Form:
         return all(getattr(op, name) == default for name, default in self.needs_default.items())
 
 
-_form: Callable[[type[Op], Table], _Form] = cache(_Form)
+_form = cast(Callable[[type[Op], Table], _Form], cache(_Form))
 
 
 def tensor_with(uid: int, tensors: Mapping[int, Tensor], key: str) -> Tensor:

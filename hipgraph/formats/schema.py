@@ -56,10 +56,10 @@ class Enum:
         return {name: value for value, name in enumerate(self.names)}
 
     @cached_property
-    def by_spelling(self) -> dict[str, str]:
+    def by_spelling(self) -> dict[str | float, str]:
         """Each name, under its own lower case and that of its JSON spelling."""
         pairs = zip(self.names + self.spellings, self.names * 2, strict=True)
-        return {str(spelling).lower(): name for spelling, name in pairs}
+        return {spelling.lower() if isinstance(spelling, str) else spelling: name for spelling, name in pairs}
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,7 +161,9 @@ Type = Number | Blob | Enum | Vector | Struct | Union | Table
 
 def shown(value: object) -> str:
     """A value from a file, made safe and short enough for a message."""
-    text = repr(value) if isinstance(value, str | int | float | None) else f"a {type(value).__name__}"
+    if value is None:
+        return "null"
+    text = repr(value) if isinstance(value, str | int | float) else f"a {type(value).__name__}"
     return text if len(text) <= 80 else text[:77] + "..."
 
 
