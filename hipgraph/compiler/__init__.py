@@ -1,0 +1,43 @@
+"""The compiler that every device shares. A provider gives it a Target and a Dialect, and launches its kernels."""
+
+from hipgraph.compiler.cache import cached, in_parallel
+from hipgraph.compiler.codegen.dialect import Dialect
+from hipgraph.compiler.codegen.nest import render
+from hipgraph.compiler.codegen.schedule import choose_schedule
+from hipgraph.compiler.ir import Stage
+from hipgraph.compiler.kernel import Kernel
+from hipgraph.compiler.lowering import RULES, lower
+from hipgraph.compiler.passes.contraction import Contraction
+from hipgraph.compiler.passes.flatten import flatten
+from hipgraph.compiler.passes.fold import fold_constants
+from hipgraph.compiler.passes.inline import inline_maps
+from hipgraph.compiler.passes.join import join_stages
+from hipgraph.compiler.passes.prune import prune
+from hipgraph.compiler.passes.split import split_reductions
+from hipgraph.compiler.target import Target
+from hipgraph.plugin import GraphView
+
+__all__ = [
+    "ATTRIBUTE_TYPES",
+    "Contraction",
+    "Dialect",
+    "Kernel",
+    "Target",
+    "c_kernel",
+    "cached",
+    "fused_stages",
+    "in_parallel",
+]
+
+ATTRIBUTE_TYPES = frozenset(RULES)
+
+
+def fused_stages(part: GraphView, target: Target) -> list[Stage]:
+    """The part as one stage for each kernel, in order."""
+    stages = fold_constants(prune(lower(part, target)))
+    stages = split_reductions(inline_maps(stages), target)
+    return [flatten(stage) for stage in prune(join_stages(stages))]
+
+
+def c_kernel(stage: Stage, target: Target, dialect: Dialect) -> Kernel:
+    return render(stage, choose_schedule(stage, target), dialect)

@@ -1,0 +1,61 @@
+"""The disk cache of compiled kernels. A damaged entry is rebuilt, and an unwritable folder costs only time."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import platformdirs
+
+T = TypeVar("T")
+R = TypeVar("R")
+MAX_BYTES = 2**30
+_SHARDS = 256  # folders, by the first byte of the key; each is trimmed on its own, so no write scans the whole
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("HIPGRAPH_CACHE_DIR") or platformdirs.user_cache_dir("hipgraph")) / "kernels"
+
+
+def cached(key: Iterable[object], make: Callable[[], bytes]) -> bytes:
+    """What `make` returns. `key` must hold all that it depends on: source, options, compiler and device."""
+    name = hashlib.sha256(repr(tuple(key)).encode()).hexdigest()
+    path = cache_folder() / name[:2] / name[2:]
+    with suppress(OSError):
+        entry = path.read_bytes()
+        if entry[:32] == hashlib.sha256(entry[32:]).digest():
+            with suppress(OSError):
+                path.touch()
+            return entry[32:]
+    content = make()
+    with suppress(OSError):
+        _write(path, hashlib.sha256(content).digest() + content)
+    return content
+
+
+def _write(path: Path, entry: bytes) -> None:
+    path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    path.parent.mkdir(exist_ok=True)
+    handle, draft = tempfile.mkstemp(dir=path.parent)
+    with os.fdopen(handle, "wb") as file:
+        file.write(entry)
+    os.replace(draft, path)
+    total = 0
+    for other in sorted(os.scandir(path.parent), key=lambda other: -other.stat().st_mtime):
+        total += other.stat().st_size
+        if total > MAX_BYTES // _SHARDS and other.name != path.name:
+            os.unlink(other)
+
+
+def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> dict[T, R]:
+    """`function` of each distinct item, on as many threads as there are cores."""
+    distinct = list(dict.fromkeys(items))
+    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count())
+    try:
+        return dict(zip(distinct, pool.map(function, distinct), strict=True))
+    finally:
+        pool.shutdown(cancel_futures=True)

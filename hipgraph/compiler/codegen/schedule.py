@@ -1,0 +1,183 @@
+"""Chooses how a stage's loops map onto a device."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from hipgraph.compiler import ir
+from hipgraph.compiler.ir import Expr, Stage, Type
+from hipgraph.compiler.passes.contraction import Contraction
+from hipgraph.compiler.target import Target
+
+SHORTEST_ROW = 16  # a shorter sweep is unrolled inside one thread
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """One family covers maps, register-tiled windows, row and column reductions, and blocked contractions."""
+
+    order: tuple[Expr, ...]  # the outer vars, slowest first
+    vector: Expr | None = None  # the outer var that vector lanes run along
+    along_rows: bool = False  # or else lanes and the team run along the reductions and inner loops
+    width: int = 1
+    tiles: Mapping[Expr, int] = field(default_factory=dict)  # points, or vectors, that a thread takes along a var
+    team: int = 1  # threads that share the sweeps of one point
+    threads: int = 1  # in a group
+    items: int = 0  # on a CPU, the points are cut into this many runs
+
+    def __str__(self) -> str:
+        parts = [f"{'row' if self.along_rows else 'map'} of {self.width}-wide vectors"]
+        if math.prod(self.tiles.values()) > 1:
+            parts.append("tile " + "x".join(str(size) for size in self.tiles.values() if size > 1))
+        return ", ".join(parts + [f"teams of {self.team}"] * (self.team > 1))
+
+
+class Access(NamedTuple):
+    offset: Expr
+    mask: Expr
+    itemsize: int
+    trips: int  # how often it runs for one outer point
+    footprint: int  # the bytes that it touches in all
+
+
+def accesses(stage: Stage) -> list[Access]:
+    found = [(e.args[1], e.args[0], e.attr) for e in stage.loads]
+    found += [(store.position[0], store.mask, store.buffer) for store in stage.stores]
+    return [
+        Access(offset, mask, size, ir.points(offset.vars - set(stage.outer)), buffer.size * size)
+        for offset, mask, buffer in found
+        for size in [buffer.data_type.itemsize]
+    ]
+
+
+def memory_order(variables: Sequence[Expr], moves: Sequence[Access]) -> list[Expr]:
+    """The vars from slowest to fastest, as the largest access that runs along them has them."""
+    users = [access for access in moves if not access.offset.vars.isdisjoint(variables)]
+    offset = max(users, key=lambda access: access.footprint).offset if users else ir.ZERO
+    return sorted(variables, key=lambda variable: -(ir.step_along(offset, variable) or math.inf))
+
+
+def choose_schedule(stage: Stage, target: Target) -> Schedule:
+    moves = accesses(stage)
+    widest = _widest_vector(stage, moves, target)
+    length = max((ir.points(reduction.attr[1]) for reduction in stage.reductions), default=1)
+    options = [
+        (_cost(moves, {axis}, width, target), axis, width)
+        for axis in reversed(stage.outer)
+        for width in [_width(axis, widest, target)]
+    ]
+    cost, vector, width = min(options, key=lambda option: option[0], default=(math.inf, None, 1))
+    if length >= SHORTEST_ROW:
+        sweeps = [reduction.attr[1] for reduction in stage.reductions]
+        fastest = [memory_order(sweep, moves)[-1] for sweep in sweeps]
+        fastest += [
+            memory_order(inner, moves)[-1] for store in stage.stores if (inner := list(store.vars & set(stage.inner)))
+        ]
+        row_width = math.gcd(widest, ir.alignment(fastest[0].extent))
+        if _cost(moves, set(fastest), row_width, target) < cost:
+            return _row_schedule(stage, target, length, row_width)
+    return _map_schedule(stage, target, length, vector if width > 1 else None, width, moves)
+
+
+def _widest_vector(stage: Stage, moves: Sequence[Access], target: Target) -> int:
+    if not target.is_gpu:
+        is_wide = any(expr.type in (Type.F64, Type.I64) for expr in stage.exprs)
+        return min(16, target.vector_bytes // (8 if is_wide else 4))
+    heaviest = max(moves, key=lambda access: access.footprint)
+    return min(16 if len(stage.exprs) < 40 else 8, target.vector_bytes // heaviest.itemsize)
+
+
+def _width(axis: Expr, widest: int, target: Target) -> int:
+    """A GPU's vectors must be aligned. A CPU's last vector may instead overlap the one before it."""
+    if target.is_gpu or not axis.extent.is_const:
+        return math.gcd(widest, ir.alignment(axis.extent))
+    return min(widest, 1 << (axis.hi + 1).bit_length() - 1)
+
+
+def _cost(moves: Sequence[Access], along: set[Expr], width: int, target: Target) -> float:
+    """Roughly the memory instructions for one point, when lanes and neighbouring threads run along these vars."""
+    lane, total = ir.var("lane", width), 0.0
+    split = {axis: ir.var(f"{axis.attr[0]}_vector", ir.ceildiv(axis.extent, width)) * width + lane for axis in along}
+    for access in moves:
+        step = max(ir.step_along(access.offset, axis) for axis in along)
+        offset, mask = ir.substitute([access.offset, access.mask], split)
+        is_run = width > 1 and lane not in mask.vars and ir.run_along(offset, lane) is not None
+        if is_run or access.offset.vars.isdisjoint(along):
+            total += access.trips / width
+        else:
+            total += access.trips * (min(step * width, 8) if target.is_gpu else 1)
+    return total + sum(access.trips for access in moves) / width * (not target.is_gpu)
+
+
+def _row_schedule(stage: Stage, target: Target, length: int, width: int) -> Schedule:
+    if not target.is_gpu:
+        return Schedule(stage.outer, None, True, width, items=_items(target))
+    # A thread takes a few vectors of its row, and only one while the device has threads to spare.
+    is_crowded = ir.points(stage.outer) * length // width > 4096 * target.cores
+    team = min(_power_of_two(length / width / (4 if is_crowded else 1)), target.max_threads, 512)
+    team = max(team, min(_power_of_two(length / width), 8))
+    return Schedule(stage.outer, None, True, width, team=team, threads=max(team, min(128, target.max_threads)))
+
+
+def _map_schedule(
+    stage: Stage, target: Target, length: int, vector: Expr | None, width: int, moves: Sequence[Access]
+) -> Schedule:
+    contraction = Contraction.of(stage)
+    if not target.is_gpu:
+        tiles = _register_tiles(contraction, vector, width, 14 if target.vector_bytes >= 64 else 10, 2)
+        order = stage.outer
+        if contraction and _footprint(contraction.right) > _footprint(contraction.left):
+            # The larger operand stays in cache, a panel at a time, while the other streams past.
+            order = tuple(sorted(order, key=lambda axis: axis in contraction.rows or axis is vector))
+        return Schedule(order, vector, False, width, tiles, items=_items(target))
+    if contraction and width > 4 and not contraction.columns:
+        width = 4  # leaves the registers for a tile of sums
+    points, wanted = ir.points(stage.outer) // width, 1024 * target.cores
+    tiles = _register_tiles(contraction, vector, width, min(32 // width, 8, max(1, 4 * points // wanted)), 1)
+    if not stage.reductions and not stage.inner and points > 4 * wanted:
+        tiles = _sharing_tile(stage, vector, moves)
+    threads, team = min(256 if points > wanted else 128, target.max_threads), 1
+    if length >= 2 * SHORTEST_ROW and not tiles:
+        team = min(_power_of_two(wanted / points), _power_of_two(length / 8), threads // 4 or 1)
+    order = stage.outer if vector is None else tuple(sorted(stage.outer, key=lambda axis: axis is vector))
+    return Schedule(order, vector, False, width, tiles, team, threads)
+
+
+def _register_tiles(
+    contraction: Contraction | None, vector: Expr | None, width: int, sums: int, vectors: int
+) -> dict[Expr, int]:
+    """Up to `sums` accumulators for each thread, so that a loaded value is used several times."""
+    if contraction is None:
+        return {}
+    tiles = {}
+    if vector is not None and vector in contraction.columns and vector.hi + 1 >= vectors * width:
+        tiles[vector] = vectors if vector.extent.is_const else 1
+        sums //= tiles[vector]
+    rows = [axis for axis in reversed(contraction.rows) if axis is not vector and axis.extent.is_const][:2]
+    is_window = not contraction.columns and len(rows) == 2
+    for axis in rows:
+        most = min(sums, axis.hi + 1, 4 if is_window else sums)
+        tiles[axis] = min(range(most, 0, -1), key=lambda size: -(-(axis.hi + 1) // size) * (size + 2))
+        sums = min(sums // tiles[axis], 2 if is_window else sums)
+    return {axis: size for axis, size in tiles.items() if size > 1}
+
+
+def _sharing_tile(stage: Stage, vector: Expr | None, moves: Sequence[Access]) -> dict[Expr, int]:
+    """Two points for each thread, along an axis on which they share loads such as per-channel parameters."""
+    for axis in reversed(stage.outer):
+        if axis is not vector and axis.extent.is_const and any(axis not in move.offset.vars for move in moves):
+            return {axis: 2}
+    return {}
+
+
+def _footprint(operand: Expr) -> int:
+    return sum(expr.attr.tensor.nbytes for expr in ir.postorder([operand]) if expr.op == "load")
+
+
+def _items(target: Target) -> int:
+    return 8 * target.cores
+
+
+def _power_of_two(least: float) -> int:
+    return 1 << max(0, math.ceil(least) - 1).bit_length()

@@ -1,0 +1,303 @@
+"""Prints expressions as C statements, each once in its scope."""
+
+import math
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from hipgraph.compiler import ir
+from hipgraph.compiler.codegen.dialect import Dialect
+from hipgraph.compiler.ir import Buffer, Expr, Store, Type
+from hipgraph.plugin import DataType
+
+INDEX = "@"  # stands for the index type until the kernel's largest index is known
+
+_FUNCTIONS = ("ceil", "erf", "exp", "expm1", "floor", "log", "log1p", "rint", "rsqrt", "sin", "sqrt", "tan", "tanh")
+OPERATIONS = {
+    **{name: name + "({0})" for name in _FUNCTIONS},
+    "abs": "fabs({0})",
+    "fma": "fma({0}, {1}, {2})",
+    "add": "{0} + {1}",
+    "sub": "{0} - {1}",
+    "mul": "{0} * {1}",
+    "div": "{0} / {1}",
+    "neg": "-{0}",
+    "floordiv": "{0} / {1}",
+    "mod": "{0} % {1}",
+    "lt": "{0} < {1}",
+    "le": "{0} <= {1}",
+    "eq": "{0} == {1}",
+    "and": "{0} & {1}",
+    "or": "{0} | {1}",
+    "not": "!{0}",
+    "select": "{0} ? {1} : {2}",
+}
+_STORAGE = {
+    DataType.FLOAT: "float",
+    DataType.DOUBLE: "double",
+    DataType.HALF: "unsigned short",
+    DataType.BFLOAT16: "unsigned short",
+    DataType.UINT8: "unsigned char",
+    DataType.BOOLEAN: "unsigned char",
+    DataType.INT32: "int",
+}
+_WORDS = {16: "uint4", 8: "uint2", 4: "unsigned int", 2: "unsigned short"}
+
+
+class Writer:
+    """A value that depends on `lane` is a vector, held as a small array that the C compiler keeps in registers."""
+
+    def __init__(self, dialect: Dialect, buffers: Mapping[Buffer, str], lane: Expr) -> None:
+        self.dialect, self.buffers, self.lane = dialect, buffers, lane
+        self.width = lane.hi + 1
+        self.lines: list[str] = []
+        self.params: dict[Expr, str] = {}
+        self.helpers: dict[str, None] = {}
+        self.largest_index = 0
+        self._names: ChainMap[Expr, str] = ChainMap()
+        self._count = 0
+
+    def line(self, text: str) -> None:
+        self.lines.append("  " * len(self._names.maps) + text)
+
+    @contextmanager
+    def block(self, opening: str) -> Iterator[None]:
+        self.line(opening + " {")
+        self._names = self._names.new_child()
+        yield
+        self._names = self._names.parents
+        self.line("}")
+
+    def fresh(self, prefix: str = "v") -> str:
+        self._count += 1
+        return f"{prefix}{self._count}"
+
+    def is_vector(self, expr: Expr) -> bool:
+        return self.lane in expr.vars
+
+    def type_name(self, type: Type) -> str:
+        return {"bool": "bool", "i32": "int", "f32": "float", "f64": "double", "index": INDEX}.get(
+            type.value, self.dialect.int64
+        )
+
+    def storage_name(self, data_type: DataType) -> str:
+        return _STORAGE.get(data_type, self.dialect.int8 if data_type is DataType.INT8 else self.dialect.int64)
+
+    def bind(self, variable: Expr, text: str) -> None:
+        """Names a var that the caller's code defines."""
+        if not variable.is_const:
+            self._names[variable] = text
+            self.largest_index = max(self.largest_index, variable.hi + 1)
+
+    def value(self, root: Expr) -> str:
+        """The text of `root` in the current lane, after writing the statements that it needs."""
+        for expr in ir.postorder([root], lambda e: e in self._names or e.op in ("load", "register")):
+            for arg in expr.args:
+                self._leaf(arg)
+            self._define(expr)
+        self._leaf(root)
+        return self._reference(root)
+
+    def register(self, type: Type, is_vector: bool) -> Expr:
+        """Declares a mutable variable."""
+        name = self.fresh("r")
+        self._declare(name, type, is_vector)
+        return ir.node("register", type, (self.lane,) if is_vector else (), name)
+
+    def assign(self, registers: Sequence[Expr], values: Sequence[Expr]) -> None:
+        """All values are computed before any register changes."""
+        for value in values:
+            self.value(value)
+        for register, value in zip(registers, values, strict=True):
+            self.set(register, self._operand(value, self.is_vector(register)))
+
+    def set(self, register: Expr, text: str) -> None:
+        self.for_lanes(register, f"{self.value(register)} = {text};")
+
+    def for_lanes(self, model: Expr, statement: str) -> None:
+        self.line(f"EACH_LANE {statement}" if self.is_vector(model) else statement)
+
+    def store(self, store: Store) -> None:
+        (offset,), data_type = store.position, store.buffer.data_type
+        if store.mask is ir.FALSE:
+            return
+        self.value(store.value)
+        start = self._run(store.buffer, offset, store.mask)
+        if start is not None and not store.keeps_max:
+            self._store_run(store, start)
+            return
+        for mask, place, value in self._scattered(store.mask, offset, store.value):
+            target = f"{self.buffers[store.buffer]}[{place}]"
+            write = f"{target} = {self._narrowed(value, data_type)}"
+            statement = self.dialect.atomic_max.format(f"&{target}", value) if store.keeps_max else write
+            self.for_lanes(offset, f"{statement};" if store.mask is ir.TRUE else f"if ({mask}) {statement};")
+
+    def _scattered(self, *exprs: Expr) -> Sequence[Sequence[str]]:
+        """The texts of `exprs`, for each statement that it takes to cover the lanes one at a time."""
+        return [[self.value(expr) for expr in exprs]]
+
+    def _leaf(self, expr: Expr) -> None:
+        """Loads and registers choose which of their operands to compute."""
+        if expr in self._names:
+            return
+        if expr.op == "register":
+            lane = expr.args[0] if expr.args else self.lane
+            self._names[expr] = self._element(expr.attr, lane.attr) if expr.args and lane.is_const else expr.attr
+        elif expr.op == "load":
+            mask, offset = expr.args
+            start = self._run(expr.attr, offset, mask)
+            self._names[expr] = self._load_each(expr) if start is None else self._load_run(expr, start)
+
+    def _define(self, expr: Expr) -> None:
+        if expr in self._names:
+            return
+        if expr.type is Type.INDEX:
+            steps, constant = ir.terms(expr)
+            reach = abs(constant) + sum(abs(c) * max(t.hi, -t.lo) for t, c in steps.items())
+            self.largest_index = max(self.largest_index, reach)
+        if expr.is_const:
+            self._names[expr] = self._literal(expr)
+        elif expr is self.lane:
+            self._names[expr] = self._lane_text()
+        elif expr.op == "param":
+            name = self.params.setdefault(expr, f"p{len(self.params)}")
+            self._names[expr] = f"(({INDEX}){name})" if expr.type is Type.INDEX else name
+        elif expr.op in ("min", "max") and (expr.op, expr.type) not in self.dialect.operations:
+            a, b = expr.args
+            wins = ir.node("lt", Type.BOOL, (a, b) if expr.op == "min" else (b, a))
+            chosen = ir.select(wins | ir.is_nan(a), a, b)
+            self.value(chosen)
+            self._names[expr] = self._names[chosen]
+        else:
+            self._names[expr] = self._variable(expr, self._formula(expr))
+
+    def _formula(self, expr: Expr) -> str:
+        args = [self._operand(arg, self.is_vector(expr)) for arg in expr.args]
+        match expr.op:
+            case "sum":
+                parts = [a if c == 1 else f"{a} * {c}" for a, c in zip(args, expr.attr[0], strict=True)]
+                return " + ".join(parts + [str(expr.attr[1])] * bool(expr.attr[1]))
+            case "product":
+                return " * ".join(args)
+            case "cast" | "bounded":
+                return self._converted(args[0], self.type_name(expr.type), self.is_vector(expr))
+            case "narrow":
+                is_vector = self.is_vector(expr)
+                return self._widened(self._narrowed(args[0], expr.attr, is_vector), expr.attr, is_vector)
+        template = self.dialect.operations.get((expr.op, expr.args[-1].type)) or OPERATIONS[expr.op]
+        return self._operation(expr, template, args)
+
+    def _operation(self, expr: Expr, template: str, args: list[str]) -> str:
+        # Unsigned, data wraps as it should, and indices, which are never negative here, divide faster.
+        wraps = expr.type in (Type.I32, Type.I64) and expr.op in ("add", "sub", "mul", "neg")
+        if wraps or expr.op in ("floordiv", "mod"):
+            name = self.type_name(expr.type)
+            return f"({name})({template.format(*(f'(unsigned {name}){arg}' for arg in args))})"
+        return template.format(*args)
+
+    def _literal(self, expr: Expr) -> str:
+        value, name = expr.attr, self.type_name(expr.type)
+        if expr.type is Type.BOOL:
+            return str(value).lower()
+        if not expr.type.is_float:
+            return f"(({name})({value + 1} - ({name})1))" if value == -(2**63) else f"(({name}){value})"
+        if expr.type is Type.F32:
+            with np.errstate(over="ignore"):
+                value = float(np.float32(value))
+        if math.isfinite(value):
+            return f"({value!r}{'f' * (expr.type is Type.F32)})"
+        return f"(({name}){'-' * (value < 0)}{self.dialect.nan if math.isnan(value) else self.dialect.infinity})"
+
+    def _widened(self, text: str, data_type: DataType, is_vector: bool = False) -> str:
+        if data_type.itemsize == 2:
+            return self._helper(f"from_{data_type}", text, is_vector)
+        return self._converted(text, "int", is_vector) if data_type.itemsize == 1 else text
+
+    def _narrowed(self, text: str, data_type: DataType, is_vector: bool = False) -> str:
+        if data_type.itemsize == 2:
+            return self._helper(f"to_{data_type}", text, is_vector)
+        return self._converted(text, self.storage_name(data_type), is_vector) if data_type.itemsize == 1 else text
+
+    def _helper(self, name: str, text: str, is_vector: bool) -> str:
+        suffix = str(self.width) if is_vector and self.dialect.native_vectors else ""
+        self.helpers[self.dialect.helpers[name].replace("{n}", suffix)] = None
+        return f"{name}{suffix}({text})"
+
+    def _load_each(self, load: Expr) -> str:
+        texts = []
+        for mask, place in self._scattered(*load.args):
+            element = self._widened(f"{self.buffers[load.attr]}[{place}]", load.attr.data_type)
+            texts.append(element if load.args[0] is ir.TRUE else f"({mask} ? {element} : 0)")
+        return self._variable(load, self._joined(texts, load.type))
+
+    # The rest is how vectors are held and moved, which NativeWriter replaces.
+
+    def _declare(self, name: str, type: Type, is_vector: bool) -> None:
+        self.line(f"{self.type_name(type)} {name}{f'[{self.width}]' * is_vector};")
+
+    def _variable(self, expr: Expr, formula: str) -> str:
+        name, type = self.fresh(), self.type_name(expr.type)
+        is_vector = self.is_vector(expr)
+        self.line(
+            f"{type} {name}[{self.width}]; EACH_LANE {name}[l] = {formula};"
+            if is_vector
+            else f"{type} {name} = {formula};"
+        )
+        return name
+
+    def _lane_text(self) -> str:
+        return f"(({INDEX})l)"
+
+    def _reference(self, expr: Expr) -> str:
+        return self._names[expr] + "[l]" * (self.is_vector(expr) and expr is not self.lane)
+
+    def _operand(self, expr: Expr, in_vector: bool) -> str:
+        return self._reference(expr)
+
+    def _element(self, name: str, lane: int) -> str:
+        return f"{name}[{lane}]"
+
+    def _joined(self, texts: Sequence[str], type: Type) -> str:
+        return texts[0]
+
+    def _converted(self, text: str, type: str, is_vector: bool) -> str:
+        return f"({type})({text})"
+
+    def _run(self, buffer: Buffer, offset: Expr, mask: Expr) -> Expr | None:
+        """The first offset, if the lanes can move together in words of several elements."""
+        start = ir.run_along(offset, self.lane) if self.is_vector(offset) and not self.is_vector(mask) else None
+        return start if start is not None and self._word_bytes(buffer, start) > buffer.data_type.itemsize else None
+
+    def _word_bytes(self, buffer: Buffer, start: Expr) -> int:
+        size = buffer.data_type.itemsize
+        return math.gcd(16, buffer.tensor.alignment, ir.alignment(start) * size, self.width * size)
+
+    def _words(self, buffer: Buffer, start: Expr, mask: Expr, const: str) -> tuple[str, Callable[[str], None]]:
+        """Declares a union of words and elements. Returns its name, and a way to move each word under `mask`."""
+        size = self._word_bytes(buffer, start)
+        word, count = _WORDS[size], self.width * buffer.data_type.itemsize // size
+        pointer = self.dialect.pointer.format(type=const + word)
+        address, guard = f"(({pointer})({self.buffers[buffer]} + {self.value(start)}))", self.value(mask)
+        name = self.fresh("u")
+        elements = f"{self.storage_name(buffer.data_type)} e[{self.width}]"
+        self.line(f"union {{ {word} w[{count}]; {elements}; }} {name};")
+
+        def move(template: str) -> None:
+            moves = " ".join(template.format(word=f"{name}.w[{n}]", memory=f"{address}[{n}]") for n in range(count))
+            self.line(moves if mask is ir.TRUE else f"if ({guard}) {{ {moves} }}")
+
+        return name, move
+
+    def _load_run(self, load: Expr, start: Expr) -> str:
+        name, move = self._words(load.attr, start, load.args[0], "const ")
+        if load.args[0] is not ir.TRUE:
+            self.line(f"EACH_LANE {name}.e[l] = 0;")
+        move("{word} = {memory};")
+        return self._variable(load, self._widened(f"{name}.e[l]", load.attr.data_type))
+
+    def _store_run(self, store: Store, start: Expr) -> None:
+        name, move = self._words(store.buffer, start, store.mask, "")
+        self.line(f"EACH_LANE {name}.e[l] = {self._narrowed(self.value(store.value), store.buffer.data_type)};")
+        move("{memory} = {word};")

@@ -1,0 +1,158 @@
+"""Building and rewriting expressions."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import reduce
+
+import numpy as np
+
+from hipgraph.compiler.ir import index
+from hipgraph.compiler.ir.expr import FALSE, TRUE, UNBOUNDED, Expr, Operand, Type, const, node, postorder
+from hipgraph.plugin import DataType
+
+_INDEX_OPS: dict[str, Callable[..., Expr]] = {
+    "add": lambda a, b: index.weighted_sum([(a, 1), (b, 1)]),
+    "sub": lambda a, b: index.weighted_sum([(a, 1), (b, -1)]),
+    "neg": lambda a: index.weighted_sum([(a, -1)]),
+    "mul": index.multiply,
+    "floordiv": index.floordiv,
+    "mod": index.mod,
+    "min": index.minimum,
+    "max": index.maximum,
+    "lt": index.less,
+    "le": lambda a, b: index.less(a, b + 1),
+}
+
+
+def apply(op: str, *operands: Operand) -> Expr:
+    """An operation on operands of one type. Plain numbers take that type."""
+    type = next(operand.type for operand in operands if isinstance(operand, Expr))
+    args = tuple(o if isinstance(o, Expr) else const(o, type) for o in operands)
+    assert all(arg.type is type for arg in args), f"{op} of mixed types: {[arg.type for arg in args]}"
+    if type is Type.INDEX and op in _INDEX_OPS:
+        return _INDEX_OPS[op](*args)
+    if op in ("and", "or"):
+        absorbing, neutral = (FALSE, TRUE) if op == "and" else (TRUE, FALSE)
+        kept = tuple(dict.fromkeys(arg for arg in args if arg is not neutral))
+        if absorbing in kept or len(kept) < 2:
+            return absorbing if absorbing in kept else kept[0] if kept else neutral
+    if op == "not" and args[0].is_const:
+        return const(not args[0].attr, type)
+    if op == "eq" and not type.is_float:
+        a, b = args
+        if a is b or a.hi < b.lo or b.hi < a.lo:
+            return const(a is b, Type.BOOL)
+    if op in ("mul", "div") and args[1] is const(1, type):
+        return args[0]
+    return node(op, Type.BOOL if op in ("lt", "le", "eq") else type, args)
+
+
+def every(conditions: Iterable[Expr]) -> Expr:
+    return reduce(Expr.__and__, conditions, TRUE)
+
+
+def is_nan(value: Expr) -> Expr:
+    return ~value.equals(value)
+
+
+def select(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
+    type = next(value.type for value in (if_true, if_false) if isinstance(value, Expr))
+    a, b = (value if isinstance(value, Expr) else const(value, type) for value in (if_true, if_false))
+    if condition.is_const or a is b:
+        return a if condition is TRUE else b
+    if type is Type.BOOL:
+        return (condition & a) | (~condition & b)
+    if a.op == "load" and a.args[0] is condition and b is const(0, type):
+        return a
+    return node("select", type, (condition, a, b), bounds=(min(a.lo, b.lo), max(a.hi, b.hi)))
+
+
+def cast(value: Expr, type: Type) -> Expr:
+    """C's conversion. A float must be in the range of the integer that it becomes."""
+    if value.type is type:
+        return value
+    if type is Type.BOOL:
+        return ~value.equals(0)
+    if value.type is Type.BOOL:
+        return select(value, const(1, type), 0)
+    keeps_value = not type.is_float and -(2**31) <= value.lo <= value.hi < 2**31
+    if value.is_const and (keeps_value or type.is_float):
+        return const(value.attr, type)
+    return node("cast", type, (value,), bounds=(value.lo, value.hi) if keeps_value else UNBOUNDED)
+
+
+def bounded(value: Expr, extent: Expr) -> Expr:
+    """An integer that was loaded or computed, as an index. It must lie below `extent`, or be masked."""
+    return node("bounded", Type.INDEX, (value,), extent.hi, (0, extent.hi - 1))
+
+
+def narrow(value: Expr, data_type: DataType) -> Expr:
+    """The value after a trip through memory of `data_type`."""
+    if data_type.itemsize >= 4 or data_type is DataType.BOOLEAN:
+        return value
+    return node("narrow", value.type, (value,), data_type)
+
+
+def convert(value: Expr, data_type: DataType) -> Expr:
+    """A value for a tensor of `data_type`. Floats become integers by truncating and saturating, NaN being 0."""
+    type = Type.of(data_type)
+    if not data_type.is_integer:
+        return cast(value, type)
+    if not value.type.is_float:
+        return narrow(cast(value, type), data_type)
+    limits = np.iinfo(data_type.numpy)
+    inside = (value > float(limits.min)) & (value < float(limits.max))
+    outside = select(value > 0, limits.max, select(value < 0, const(limits.min, type), 0))
+    return select(inside, cast(select(inside, value, 0), type), outside)
+
+
+def lowest(type: Type) -> Expr:
+    return const(-math.inf if type.is_float else -(2 ** (63 if type is Type.I64 else 31)), type)
+
+
+def highest(type: Type) -> Expr:
+    return const(math.inf if type.is_float else -1 - lowest(type).attr, type)
+
+
+def rebuild(expr: Expr, args: tuple[Expr, ...]) -> Expr:
+    """`expr` on other operands, simplified anew."""
+    if args == expr.args:
+        return expr
+    match expr.op:
+        case "sum":
+            return index.weighted_sum(zip(args, expr.attr[0], strict=True), expr.attr[1])
+        case "product":
+            return reduce(index.multiply, args)
+        case "select":
+            return select(*args)
+        case "cast":
+            return cast(args[0], expr.type)
+        case "load" if args[0] is FALSE:
+            return const(0, expr.type)
+        case "load" | "reduce" | "pick" | "register" | "bounded" | "narrow":
+            return node(expr.op, expr.type, args, expr.attr, (expr.lo, expr.hi))
+    return apply(expr.op, *args)
+
+
+def rewrite(roots: Sequence[Expr], rule: Callable[[Expr], Expr]) -> list[Expr]:
+    """Applies `rule` to each expression, after its operands."""
+    new: dict[Expr, Expr] = {}
+    for expr in postorder(roots):
+        new[expr] = rule(rebuild(expr, tuple(new[arg] for arg in expr.args)))
+    return [new[root] for root in roots]
+
+
+def substitute(roots: Sequence[Expr], replacements: Mapping[Expr, Expr]) -> list[Expr]:
+    """Replaces all the given expressions at once."""
+    new = dict(replacements)
+    only_vars = all(key.op == "var" for key in new)
+    for expr in postorder(roots, lambda e: e in replacements or (only_vars and e.vars.isdisjoint(replacements))):
+        new[expr] = rebuild(expr, tuple(new.get(arg, arg) for arg in expr.args))
+    return [new.get(root, root) for root in roots]
+
+
+def guarded(roots: Sequence[Expr], mask: Expr) -> list[Expr]:
+    """The same values where `mask` holds, reading no memory where it does not."""
+    if mask is TRUE:
+        return list(roots)
+    return rewrite(roots, lambda e: rebuild(e, (e.args[0] & mask, *e.args[1:])) if e.op == "load" else e)

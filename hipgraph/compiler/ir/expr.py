@@ -1,0 +1,189 @@
+"""Scalar expressions. Equal expressions are one object, so common subexpressions are shared for free."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Iterable
+from enum import Enum
+from typing import Any
+from weakref import WeakValueDictionary
+
+from hipgraph.compiler import ir
+from hipgraph.plugin import DataType
+
+
+class Type(Enum):
+    BOOL = "bool"
+    I32 = "i32"
+    I64 = "i64"
+    F32 = "f32"
+    F64 = "f64"
+    INDEX = "index"  # never overflows: a kernel gets 64-bit indices if any could pass 32 bits
+
+    @property
+    def is_float(self) -> bool:
+        return self in (Type.F32, Type.F64)
+
+    @classmethod
+    def of(cls, data_type: DataType) -> Type:
+        """The type that holds a stored element in a register."""
+        if data_type is DataType.BOOLEAN:
+            return cls.BOOL
+        return {"INT32": cls.I32, "INT64": cls.I64, "FLOAT": cls.F32, "DOUBLE": cls.F64}[data_type.widened.name]
+
+
+class Expr:
+    """A node of the expression graph. Build them with the functions of `ir`, which simplify as they go.
+
+    op          args                 attr
+    const                            the value
+    var                              (name, extent): a loop index in 0 .. extent - 1
+    param                            (slot, divisor, limit): a launch argument
+    load        mask, *indices       the Buffer; 0 where the mask is false
+    reduce      *values              (Reducer, vars); only `pick` reads it
+    pick        reduce               which member of the tuple
+    register    lane, if a vector    the name of a mutable variable in generated code
+    sum         *terms               (coefficients, constant); of indices only, as are product, floordiv and mod
+    bounded     an integer value     the extent that it is known to lie in, as an index
+    narrow      a value              the DataType that it is rounded or wrapped to
+    any other   its operands         None
+    """
+
+    __slots__ = ("__weakref__", "args", "attr", "depth", "hi", "lo", "op", "rank", "type", "vars")
+
+    op: str
+    type: Type
+    args: tuple[Expr, ...]
+    attr: Any
+    vars: frozenset[Expr]  # the free loop indices
+    lo: int  # for integers, bounds on the value
+    hi: int
+    depth: int
+    rank: int  # orders terms alike in every process, so that equal kernels have equal source
+
+    def __add__(self, other: Operand) -> Expr:
+        return ir.apply("add", self, other)
+
+    def __radd__(self, other: Operand) -> Expr:
+        return ir.apply("add", other, self)
+
+    def __sub__(self, other: Operand) -> Expr:
+        return ir.apply("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Expr:
+        return ir.apply("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Expr:
+        return ir.apply("mul", self, other)
+
+    def __rmul__(self, other: Operand) -> Expr:
+        return ir.apply("mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Expr:
+        return ir.apply("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Expr:
+        return ir.apply("div", other, self)
+
+    def __floordiv__(self, other: Operand) -> Expr:
+        return ir.apply("floordiv", self, other)
+
+    def __mod__(self, other: Operand) -> Expr:
+        return ir.apply("mod", self, other)
+
+    def __neg__(self) -> Expr:
+        return ir.apply("neg", self)
+
+    def __lt__(self, other: Operand) -> Expr:
+        return ir.apply("lt", self, other)
+
+    def __le__(self, other: Operand) -> Expr:
+        return ir.apply("le", self, other)
+
+    def __gt__(self, other: Operand) -> Expr:
+        return ir.apply("lt", other, self)
+
+    def __ge__(self, other: Operand) -> Expr:
+        return ir.apply("le", other, self)
+
+    def __and__(self, other: Expr) -> Expr:
+        return ir.apply("and", self, other)
+
+    def __or__(self, other: Expr) -> Expr:
+        return ir.apply("or", self, other)
+
+    def __invert__(self) -> Expr:
+        return ir.apply("not", self)
+
+    def equals(self, other: Operand) -> Expr:
+        return ir.apply("eq", self, other)
+
+    @property
+    def is_const(self) -> bool:
+        return self.op == "const"
+
+    @property
+    def extent(self) -> Expr:
+        extent: Expr = self.attr[1]
+        return extent
+
+    def __repr__(self) -> str:
+        if self.op in ("const", "var"):
+            return str(self.attr if self.is_const else self.attr[0])
+        return f"{self.op}{'' if self.attr is None else [self.attr]}{self.args}"
+
+
+Operand = Expr | bool | int | float
+UNBOUNDED = (-(2**63), 2**63 - 1)
+_interned: WeakValueDictionary[Any, Expr] = WeakValueDictionary()
+
+
+def node(
+    op: str, type: Type, args: tuple[Expr, ...] = (), attr: Any = None, bounds: tuple[int, int] = UNBOUNDED
+) -> Expr:
+    """The one Expr with these parts, with no simplification."""
+    key = (op, type, args, repr(attr) if op == "const" else attr)  # repr tells 0.0 from -0.0, and finds NaN
+    if (found := _interned.get(key)) is not None:
+        return found
+    expr = Expr()
+    expr.op, expr.type, expr.args, expr.attr = op, type, args, attr
+    expr.lo, expr.hi = bounds
+    expr.depth = 1 + max((arg.depth for arg in args), default=0)
+    expr.vars = frozenset([expr]) if op == "var" else frozenset().union(*(arg.vars for arg in args))
+    if op == "reduce":
+        expr.vars -= set(attr[1])
+    label = attr[0] if op in ("var", "param") else attr if op in ("const", "sum") else None
+    expr.rank = hash((zlib.crc32(f"{op}{label}".encode()), *(arg.rank for arg in args)))
+    return _interned.setdefault(key, expr)
+
+
+def postorder(roots: Iterable[Expr], skip: Callable[[Expr], bool] | None = None) -> list[Expr]:
+    """Each expression under `roots` once, operands first. A skipped one hides its operands too."""
+    order: list[Expr] = []
+    seen: set[Expr] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        expr, is_ready = stack.pop()
+        if is_ready:
+            order.append(expr)
+        elif expr not in seen and not (skip and skip(expr)):
+            seen.add(expr)
+            stack.append((expr, True))
+            stack.extend((arg, False) for arg in reversed(expr.args))
+    return order
+
+
+def const(value: bool | int | float, type: Type = Type.INDEX) -> Expr:
+    if type.is_float:
+        return node("const", type, attr=float(value))
+    whole = bool(value) if type is Type.BOOL else int(value)
+    return node("const", type, attr=whole, bounds=(whole, whole))
+
+
+def var(name: str, extent: Expr | int) -> Expr:
+    """A loop index. One that can only be 0 is that constant."""
+    size = extent if isinstance(extent, Expr) else const(extent)
+    return const(0) if size.hi == 1 else node("var", Type.INDEX, attr=(name, size), bounds=(0, size.hi - 1))
+
+
+TRUE, FALSE, ZERO, ONE = const(True, Type.BOOL), const(False, Type.BOOL), const(0), const(1)

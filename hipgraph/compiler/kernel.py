@@ -1,0 +1,55 @@
+"""A generated kernel, with all that a provider needs to compile and launch it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hipgraph.compiler import ir
+from hipgraph.compiler.ir import Buffer, Expr, Stage, Type
+from hipgraph.graph.tensor import Scalar
+from hipgraph.plugin import Arguments, Launcher, Step, TensorInfo
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """Its parameters are a pointer for each of `tensors`, then each of `params`."""
+
+    name: str  # made of op names alone: no text of the user's reaches source code
+    source: str
+    stage: Stage
+    tensors: Sequence[TensorInfo]
+    params: Sequence[Expr]  # an index is passed as a 64-bit integer, any other in its own type
+    groups: Expr  # along one dimension
+    threads: int  # in each group
+    schedule: str  # for people
+
+    def group_count(self, arguments: Arguments) -> int:
+        sizes = [e for e in ir.postorder([self.groups]) if e.op == "param"]
+        return ir.value_at(self.groups, {size: int(_value(size, arguments)) for size in sizes})
+
+    def param_values(self, arguments: Arguments) -> list[Scalar]:
+        return [_value(param, arguments) for param in self.params]
+
+    def step(self, work: object, launcher: Launcher) -> Step:
+        written = [buffer.tensor for buffer in self.stage.writes]
+        scattered = [store.buffer.tensor for store in self.stage.stores if store.keeps_max]
+        reads = [tensor for tensor in self.tensors if tensor not in written] + scattered
+        nodes = ", ".join(repr(node.name) for node in self.stage.nodes)
+        return Step(f"kernel {self.name} ({self.schedule}) for {nodes}", reads, written, work, launcher)
+
+
+def _value(param: Expr, arguments: Arguments) -> Scalar:
+    slot: int = param.attr[0]
+    return arguments[slot] // int(param.attr[1]) if param.type is Type.INDEX else arguments[slot]
+
+
+def kernel_name(stage: Stage) -> str:
+    """Named after the op that shapes its loops."""
+    methods = Counter(node.op.method for node in stage.nodes)
+    minor = ("pointwise", "reshape", "transpose", "quantize", "dequantize")
+    return "hg_" + min(methods, key=lambda method: minor.index(method) if method in minor else -1)
+
+
+def parameters(stage: Stage) -> dict[Buffer, str]:
+    """The name of each buffer in source code."""
+    return {buffer: f"b{number}" for number, buffer in enumerate(dict.fromkeys((*stage.writes, *stage.reads)))}

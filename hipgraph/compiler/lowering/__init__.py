@@ -1,0 +1,16 @@
+"""Each op as stages of the loop IR."""
+
+from hipgraph.compiler.ir import Stage
+from hipgraph.compiler.lowering import contraction, movement, pointwise, reduction, resample
+from hipgraph.compiler.lowering.context import RULES, Lowering
+from hipgraph.compiler.target import Target
+from hipgraph.plugin import GraphView
+
+__all__ = ["RULES", "contraction", "lower", "movement", "pointwise", "reduction", "resample"]
+
+
+def lower(part: GraphView, target: Target) -> list[Stage]:
+    lowering = Lowering(part, target)
+    for lowering.node in part.nodes:
+        RULES[type(lowering.node.op)](lowering, lowering.node.op)
+    return lowering.stages

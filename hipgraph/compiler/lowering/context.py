@@ -1,0 +1,132 @@
+"""What every op's lowering works with."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from hipgraph.compiler import ir
+from hipgraph.compiler.ir import Buffer, Expr, Stage, Store, Type
+from hipgraph.compiler.target import Target
+from hipgraph.ops import Op
+from hipgraph.plugin import DataType, GraphView, NodeInfo, Size, TensorInfo, layout
+
+Rule = TypeVar("Rule", bound=Callable[["Lowering", Any], None])
+RULES: dict[type[Op], Callable[["Lowering", Any], None]] = {}
+
+
+def lowers(*op_types: type[Op]) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(op_types, rule))
+        return rule
+
+    return register
+
+
+def axes(prefix: str, extents: Iterable[Expr | int]) -> list[Expr]:
+    """Loop indices. By convention `a` is for a result's axes, `r` for reduced ones and `j` for inner ones."""
+    return [ir.var(f"{prefix}{number}", extent) for number, extent in enumerate(extents)]
+
+
+def broadcast(position: Sequence[Expr], dims: Sequence[Expr], source: Sequence[Expr]) -> list[Expr]:
+    """Where `position` in `dims` falls in `source`, aligned at the right. Each source dim divides its partner."""
+    skipped = len(dims) - len(source)
+    pairs = zip(position[skipped:], dims[skipped:], source, strict=True)
+    return [ir.ZERO if have is ir.ONE else p // (want // have) for p, want, have in pairs]
+
+
+class Lowering:
+    """Collects the stages of a part. Its methods speak of the ports of the node being lowered."""
+
+    node: NodeInfo
+
+    def __init__(self, part: GraphView, target: Target) -> None:
+        self.part, self.target = part, target
+        self.stages: list[Stage] = []
+        self.window_indices: dict[TensorInfo, Buffer] = {}  # a pool's index in the cheapest form, by its real index
+        self._buffers: dict[TensorInfo, Buffer] = {}
+        self._outputs = set(part.outputs)
+
+    @property
+    def type(self) -> Type:
+        return Type.of(self.node.compute_data_type)
+
+    def dims(self, port: str) -> tuple[Expr, ...]:
+        return self.dims_of(self.node.inputs.get(port) or self.node.outputs[port])
+
+    def dims_of(self, tensor: TensorInfo) -> tuple[Expr, ...]:
+        return tuple(map(_size, self.part.sizes(tensor).dim))
+
+    def buffer(self, port: str) -> Buffer:
+        tensor = self.node.inputs[port]
+        return self._buffers.get(tensor) or self._declared(tensor)
+
+    def stored(self, port: str, position: Iterable[Expr], mask: Expr = ir.TRUE) -> Expr:
+        """An input's element in its own type, or 0 where `mask` fails."""
+        tensor = self.node.inputs[port]
+        type = Type.of(tensor.data_type)
+        if tensor.value is not None:
+            return ir.select(mask, ir.const(tensor.value, type), 0)
+        if tensor.is_runtime_scalar:
+            passed_as = Type.I32 if type is Type.BOOL else type
+            argument = ir.node("param", passed_as, attr=(self.part.scalar_slots[tensor], 1, None))
+            return ir.select(mask, ir.cast(argument, type), 0)
+        return self.buffer(port).load(position, mask)
+
+    def read(self, port: str, position: Iterable[Expr], mask: Expr = ir.TRUE) -> Expr:
+        """An input's element in the compute type."""
+        return ir.cast(self.stored(port, position, mask), self.type)
+
+    def store(
+        self,
+        port: str,
+        position: Iterable[Expr],
+        value: Expr,
+        *,
+        mask: Expr = ir.TRUE,
+        order: Sequence[int] | None = None,
+        rounds: bool = False,
+    ) -> Store:
+        """Defines an output. If it stays inside the part, its axes are in `order`, or like its largest input's.
+
+        A virtual float is left wider than its type, unless it `rounds`.
+        """
+        tensor = self.node.outputs[port]
+        if tensor in self._outputs:
+            buffer = self._declared(tensor)
+        else:
+            buffer = Buffer.temporary(self.dims(port), tensor.data_type, order or self.inherited_order(tensor))
+            self._buffers[tensor] = buffer
+        value = ir.convert(value, tensor.data_type)
+        if tensor.data_type.is_float and (rounds or not tensor.is_virtual):
+            value = ir.narrow(value, tensor.data_type)
+        return Store(buffer, tuple(position), value, mask)
+
+    def emit(
+        self, outer: Iterable[Expr], *stores: Store, inner: Iterable[Expr] = (), is_contraction: bool = False
+    ) -> None:
+        self.stages.append(Stage(ir.loops(outer), ir.loops(inner), stores, (self.node,), is_contraction))
+
+    def tabulate(
+        self, value: Expr, variables: Sequence[Expr], data_type: DataType, order: Sequence[int] | None = None
+    ) -> Buffer:
+        """A buffer with one axis for each var, holding `value`. It is filled at build time if it can be."""
+        buffer = Buffer.temporary([ir.ONE if v.is_const else v.extent for v in variables], data_type, order)
+        self.emit(variables, Store(buffer, tuple(variables), ir.convert(value, data_type)))
+        return buffer
+
+    def inherited_order(self, result: TensorInfo) -> Sequence[int]:
+        peers = [self.buffer(port) for port, t in self.node.inputs.items() if len(t.dim) == len(result.dim)]
+        return max(peers, key=lambda peer: peer.size).order if peers else layout.axis_order(result.stride)
+
+    def _declared(self, tensor: TensorInfo) -> Buffer:
+        sizes = self.part.sizes(tensor)
+        dims, strides = (tuple(map(_size, entries)) for entries in sizes)
+        self._buffers[tensor] = Buffer(dims, strides, tensor, is_external=tensor in self._outputs)
+        return self._buffers[tensor]
+
+
+def _size(size: int | Size) -> Expr:
+    """A varying size is passed divided by its known factor, so that the simplifier sees its alignment."""
+    if not isinstance(size, Size):
+        return ir.const(size)
+    limit = size.limit // size.multiple_of
+    return ir.node("param", Type.INDEX, attr=(size.slot, size.multiple_of, limit), bounds=(1, limit)) * size.multiple_of

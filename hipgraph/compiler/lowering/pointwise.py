@@ -1,0 +1,166 @@
+"""Pointwise ops and quantization."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from hipgraph import ops
+from hipgraph.compiler import ir
+from hipgraph.compiler.ir import Buffer, Expr, Type, apply, select
+from hipgraph.compiler.lowering.context import Lowering, axes, broadcast, lowers
+from hipgraph.plugin import DataType, TensorInfo
+
+Mode = ops.PointwiseMode
+_CUBIC, _ROOT_2_OVER_PI = 0.044715, math.sqrt(2 / math.pi)
+
+
+def magnitude(x: Expr) -> Expr:
+    return apply("abs", x) if x.type.is_float else select(x < 0, -x, x)
+
+
+def _divide(a: Expr, b: Expr) -> Expr:
+    if a.type.is_float:
+        return a / b
+    traps = b.equals(0) | b.equals(-1)  # and a * b is the defined result for both
+    return select(traps, a * b, a / select(traps, 1, b))
+
+
+def _sigmoid(x: Expr) -> Expr:
+    return 1 / (1 + apply("exp", -x))
+
+
+def _bell(x: Expr) -> Expr:
+    """The sigmoid's derivative, in a form that keeps its precision in both tails."""
+    tail = apply("exp", -apply("abs", x))
+    return tail / ((1 + tail) * (1 + tail))
+
+
+def _normal_cdf(x: Expr) -> Expr:
+    return 0.5 + 0.5 * apply("erf", x * math.sqrt(0.5))
+
+
+def _gelu_argument(x: Expr) -> Expr:
+    """2u, since (1 + tanh(u)) / 2 is the sigmoid of 2u."""
+    return (x + _CUBIC * x * x * x) * (2 * _ROOT_2_OVER_PI)
+
+
+def _gelu_tanh_slope(x: Expr) -> Expr:
+    bell = _bell(_gelu_argument(x))
+    growth = (1 + 3 * _CUBIC * x * x) * (2 * _ROOT_2_OVER_PI)
+    return _sigmoid(_gelu_argument(x)) + select(bell.equals(0), 0, x * bell * growth)
+
+
+_PLAIN: dict[Mode, Callable[..., Expr]] = {
+    Mode.ABS: magnitude,
+    Mode.ADD: lambda a, b: a + b,
+    Mode.ADD_SQUARE: lambda a, b: a + b * b,
+    Mode.CEIL: lambda x: apply("ceil", x) if x.type.is_float else x,
+    Mode.CMP_EQ: lambda a, b: a.equals(b),
+    Mode.CMP_GE: lambda a, b: a >= b,
+    Mode.CMP_GT: lambda a, b: a > b,
+    Mode.CMP_LE: lambda a, b: a <= b,
+    Mode.CMP_LT: lambda a, b: a < b,
+    Mode.CMP_NEQ: lambda a, b: ~a.equals(b),
+    Mode.DIV: _divide,
+    Mode.ERF: lambda x: apply("erf", x),
+    Mode.EXP: lambda x: apply("exp", x),
+    Mode.FLOOR: lambda x: apply("floor", x) if x.type.is_float else x,
+    Mode.GELU_APPROX_TANH_BWD: lambda dy, x: dy * _gelu_tanh_slope(x),
+    Mode.GELU_APPROX_TANH_FWD: lambda x: x * _sigmoid(_gelu_argument(x)),
+    Mode.GELU_BWD: lambda dy, x: dy * (_normal_cdf(x) + x * apply("exp", x * x * -0.5) * (0.5 * _ROOT_2_OVER_PI)),
+    Mode.GELU_FWD: lambda x: x * _normal_cdf(x),
+    Mode.IDENTITY: lambda x: x,
+    Mode.LOG: lambda x: apply("log", x),
+    Mode.MAX: lambda a, b: apply("max", a, b),
+    Mode.MIN: lambda a, b: apply("min", a, b),
+    Mode.MUL: lambda a, b: a * b,
+    Mode.NEG: lambda x: -x,
+    Mode.RECIPROCAL: lambda x: 1 / x,
+    Mode.RSQRT: lambda x: apply("rsqrt", x),
+    Mode.SIGMOID_BWD: lambda dy, x: dy * _bell(x),
+    Mode.SIGMOID_FWD: _sigmoid,
+    Mode.SIN: lambda x: apply("sin", x),
+    Mode.SQRT: lambda x: apply("sqrt", x),
+    Mode.SUB: lambda a, b: a - b,
+    Mode.TAN: lambda x: apply("tan", x),
+    Mode.TANH_BWD: lambda dy, x: dy * (4 * _bell(x + x)),
+    Mode.TANH_FWD: lambda x: apply("tanh", x),
+}
+_LOGICAL: dict[Mode, Callable[..., Expr]] = {
+    Mode.LOGICAL_AND: lambda a, b: a & b,
+    Mode.LOGICAL_NOT: lambda a: ~a,
+    Mode.LOGICAL_OR: lambda a, b: a | b,
+}
+
+
+def _relu(op: ops.Pointwise, x: Expr) -> Expr:
+    low, high, slope = op.relu_lower_clip or 0.0, op.relu_upper_clip, op.relu_lower_clip_slope
+    clipped = x if high is None else apply("min", x, high)
+    if not slope and (high is None or low <= high):
+        return apply("max", clipped, low)
+    return select(x <= low, low + (x - low) * slope if slope else low, clipped)
+
+
+def _with_settings(op: ops.Pointwise, first: Expr, x: Expr) -> Expr:
+    """The modes that have settings. `first` is dy in a backward mode, and x itself in a forward one."""
+    swish, alpha, softplus = op.swish_beta or 0.0, op.elu_alpha or 0.0, op.softplus_beta or 0.0
+    match op.mode:
+        case Mode.RELU_FWD:
+            return _relu(op, x)
+        case Mode.RELU_BWD:
+            above = first if op.relu_upper_clip is None else select(x > op.relu_upper_clip, 0, first)
+            below = first * op.relu_lower_clip_slope if op.relu_lower_clip_slope else 0
+            return select(x <= (op.relu_lower_clip or 0.0), below, above)
+        case Mode.SWISH_FWD:
+            return x * _sigmoid(x * swish)
+        case Mode.SWISH_BWD:
+            return first * (_sigmoid(x * swish) + x * swish * _bell(x * swish))
+        case Mode.ELU_FWD:
+            return select(x > 0, x, apply("expm1", x) * alpha)
+        case Mode.ELU_BWD:
+            return first * select(x > 0, 1, apply("exp", x) * alpha)
+        case Mode.SOFTPLUS_FWD:
+            return select(x * softplus > 20, x, apply("log1p", apply("exp", x * softplus)) / softplus)
+        case Mode.SOFTPLUS_BWD:
+            return first * _sigmoid(x * softplus)
+    raise NotImplementedError(op.mode)
+
+
+@lowers(ops.Pointwise)
+def pointwise(at: Lowering, op: ops.Pointwise) -> None:
+    dims = at.dims("out_0")
+    position = axes("a", dims)
+    stored = [at.stored(port, broadcast(position, dims, at.dims(port))) for port in op.inputs[: op.mode.arity]]
+    values = [ir.cast(value, at.type) for value in stored]
+    if op.mode is Mode.GEN_INDEX:
+        value = ir.cast(position[op.axis or 0], at.type)
+    elif op.mode is Mode.BINARY_SELECT:
+        value = select(ir.cast(stored[2], Type.BOOL), *values[:2])
+    elif op.mode in _LOGICAL:
+        value = _LOGICAL[op.mode](*(ir.cast(value, Type.BOOL) for value in stored))
+    elif op.mode in _PLAIN:
+        value = _PLAIN[op.mode](*values)
+    else:
+        value = _with_settings(op, values[0], values[-1])
+    at.emit(position, at.store("out_0", position, value, rounds=op.mode is Mode.IDENTITY))
+
+
+@lowers(ops.Quantize, ops.Dequantize)
+def affine(at: Lowering, op: ops.Quantize | ops.Dequantize) -> None:
+    position, q = axes("a", at.dims("x")), op.quantization
+    channel = ir.ZERO if q.axis is None else position[q.axis]
+    scale = ir.cast(_table(q.scale, DataType.FLOAT, channel), at.type)
+    zero = ir.cast(_table(q.zero_point, DataType.INT32, channel), at.type)
+    x = at.read("x", position)
+    value = (x - zero) * scale
+    if isinstance(op, ops.Quantize):
+        value = select(ir.is_nan(x), 0, apply("rint", x / scale)) + zero
+    at.emit(position, at.store("y", position, value))
+
+
+def _table(values: Sequence[float], data_type: DataType, channel: Expr) -> Expr:
+    if len(set(values)) == 1:
+        return ir.const(values[0], Type.of(data_type))
+    tensor = TensorInfo((len(values),), (1,), data_type, data=np.array(values, data_type.numpy))
+    return Buffer((ir.const(len(values)),), (ir.ONE,), tensor).load([channel])

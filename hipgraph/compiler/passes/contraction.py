@@ -1,0 +1,49 @@
+"""Sees a contraction stage as a batched matrix product with index maps."""
+
+from dataclasses import dataclass
+
+from hipgraph.compiler import ir
+from hipgraph.compiler.ir import Expr, Stage
+
+# With fewer, a matrix tile would be mostly padding.
+DENSE_COLUMNS = 8
+DENSE_DEPTH = 8
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """result[batch, rows, columns] = the sum over depth of left[batch, rows, depth] * right[batch, depth, columns]."""
+
+    reduction: Expr
+    left: Expr
+    right: Expr
+    batch: tuple[Expr, ...]
+    rows: tuple[Expr, ...]
+    columns: tuple[Expr, ...]
+    depth: tuple[Expr, ...]
+
+    @classmethod
+    def of(cls, stage: Stage) -> "Contraction | None":
+        if not stage.is_contraction or len(stage.reductions) != 1 or stage.reductions[0].args[0].op != "mul":
+            return None
+        (reduction,) = stage.reductions
+        left, right = reduction.args[0].args
+        return cls(
+            reduction,
+            left,
+            right,
+            tuple(v for v in stage.outer if v in left.vars and v in right.vars),
+            tuple(v for v in stage.outer if v not in right.vars),
+            tuple(v for v in stage.outer if v in right.vars and v not in left.vars),
+            reduction.attr[1],
+        )
+
+    @property
+    def size(self) -> tuple[int, int, int, int]:
+        """The most rows, columns, depth and batches that it has."""
+        return ir.points(self.rows), ir.points(self.columns), ir.points(self.depth), ir.points(self.batch)
+
+    @property
+    def is_dense(self) -> bool:
+        rows, columns, depth, _ = self.size
+        return rows > 1 and columns >= DENSE_COLUMNS and depth >= DENSE_DEPTH

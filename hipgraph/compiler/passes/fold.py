@@ -1,0 +1,115 @@
+"""Evaluates at build time the stages that read only constants. This also packs weights."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hipgraph.compiler import ir
+from hipgraph.compiler.ir import Expr, Stage, Type
+from hipgraph.plugin import HOST, raw_bytes
+
+MAX_GROWTH = 4  # a broadcast is cheaper to redo than to store
+
+_DTYPES = {
+    Type.BOOL: np.bool_,
+    Type.I32: np.int32,
+    Type.I64: np.int64,
+    Type.F32: np.float32,
+    Type.F64: np.float64,
+    Type.INDEX: np.int64,
+}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{
+        name: getattr(np, name) for name in ("abs", "add", "ceil", "exp", "floor", "log", "mod", "rint", "sqrt", "tanh")
+    },
+    "and": np.logical_and,
+    "bounded": lambda x: x,
+    "cast": lambda x: x,
+    "div": lambda a, b: a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b,
+    "eq": np.equal,
+    "floordiv": np.floor_divide,
+    "le": np.less_equal,
+    "lt": np.less,
+    "max": np.maximum,
+    "min": np.minimum,
+    "mul": np.multiply,
+    "neg": np.negative,
+    "not": np.logical_not,
+    "or": np.logical_or,
+    "product": lambda *factors: reduce(np.multiply, factors),
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "select": np.where,
+    "sub": np.subtract,
+}
+
+
+def fold_constants(stages: Sequence[Stage]) -> list[Stage]:
+    remaining = []
+    for stage in stages:
+        if not _is_foldable(stage):
+            remaining.append(stage)
+            continue
+        (store,) = stage.stores
+        data = HOST.empty(store.buffer.tensor)
+        with np.errstate(all="ignore"):
+            data[...] = _evaluate(store.value, store.position)
+        store.buffer.tensor = replace(store.buffer.tensor, data=data)
+    return remaining
+
+
+def _is_foldable(stage: Stage) -> bool:
+    result = stage.stores[0].buffer
+    return (
+        stage.is_map
+        and not result.is_external
+        and all(buffer.data is not None for buffer in stage.reads)
+        and all(dim.is_const for dim in result.dims)
+        and result.size <= MAX_GROWTH * sum(buffer.size for buffer in stage.reads)
+        and all(e.op in _FUNCTIONS or e.op in ("const", "var", "sum", "load", "narrow") for e in stage.exprs)
+    )
+
+
+def _evaluate(root: Expr, position: Sequence[Expr]) -> NDArray[Any]:
+    """`root` over the grid of `position`. Loads stay in their stored type, so a plain copy converts nothing."""
+    grid = dict(zip(position, np.ix_(*(np.arange(p.hi + 1) for p in position)), strict=True))
+    known: dict[Expr, Any] = {}
+
+    def wide(expr: Expr) -> NDArray[Any]:
+        return np.asarray(stored(expr)).astype(_DTYPES[expr.type], copy=False)
+
+    def stored(expr: Expr) -> Any:
+        if expr not in known:
+            known[expr] = compute(expr)
+        return known[expr]
+
+    def compute(expr: Expr) -> Any:
+        match expr.op:
+            case "const":
+                return np.asarray(expr.attr).astype(_DTYPES[expr.type])
+            case "var":
+                return grid[expr]
+            case "sum":
+                return sum((wide(t) * c for t, c in zip(expr.args, expr.attr[0], strict=True)), expr.attr[1])
+            case "narrow":
+                return wide(expr.args[0]).astype(expr.attr.numpy)
+            case "load":
+                return load(expr)
+        return np.asarray(_FUNCTIONS[expr.op](*map(wide, expr.args))).astype(_DTYPES[expr.type], copy=False)
+
+    def load(expr: Expr) -> Any:
+        flat, offset = raw_bytes(expr.attr.data).view(expr.attr.data.dtype), expr.attr.offset(expr.args[1:])
+        steps, start = ir.terms(offset)
+        if expr.args[0] is ir.TRUE and steps.keys() <= grid.keys():
+            shape = [p.hi + 1 if p in steps else 1 for p in position]
+            strides = [steps.get(p, 0) * flat.itemsize for p in position]
+            return np.ndarray(shape, flat.dtype, flat.view(np.uint8), start * flat.itemsize, strides)
+        return np.where(wide(expr.args[0]), flat.take(wide(offset), mode="clip"), np.zeros((), flat.dtype))
+
+    try:
+        return np.asarray(stored(root))
+    finally:
+        known.clear()  # the closures form a cycle, which would keep these arrays until a collection

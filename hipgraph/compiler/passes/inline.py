@@ -1,0 +1,86 @@
+"""Fusion from the reader's side: a map is recomputed where it is read, and never stored."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from hipgraph.compiler import ir
+from hipgraph.compiler.ir import Buffer, Expr, Stage, Type
+
+# Limits on one kernel. They keep compile time, argument lists and recursion small.
+MAX_BUFFERS = 24
+MAX_EXPRESSIONS = 400
+CHEAP = 12  # operations that cost less than a trip through memory
+
+
+def inline_maps(stages: Sequence[Stage]) -> list[Stage]:
+    readers: dict[Buffer, list[Stage]] = {}
+    for stage in stages:
+        for buffer in stage.reads:
+            readers.setdefault(buffer, []).append(stage)
+    writers = Counter(buffer for stage in stages for buffer in stage.writes)
+    definitions: dict[Buffer, Stage] = {}
+    anchored: set[Buffer] = set()  # results of reductions, and of the maps that will ride on them
+    kept = []
+    for stage in stages:
+        stage = _expanded(stage, definitions)
+        result = stage.stores[0].buffer
+        rides = any(buffer in anchored and buffer.size == result.size for buffer in stage.reads)
+        is_free = stage.is_map and not (result.is_external or result.is_pinned) and writers[result] == 1
+        if is_free and _is_small(stage) and (_is_view(stage) or (not rides and _pays(stage, readers[result]))):
+            definitions[result] = stage
+            continue
+        if rides or not stage.is_map:
+            anchored.update(stage.writes)
+        kept.append(stage)
+    return kept
+
+
+def is_within_limits(stage: Stage, share: int = 1) -> bool:
+    return len(stage.reads) + len(stage.stores) <= MAX_BUFFERS // share and len(stage.exprs) <= MAX_EXPRESSIONS // share
+
+
+def _is_small(stage: Stage) -> bool:
+    return is_within_limits(stage, share=4)  # a reader may take in several
+
+
+def _is_view(stage: Stage) -> bool:
+    """A plain load at computed positions. A gather is not one: its positions are loads too."""
+    return stage.stores[0].value.op in ("load", "const") and len(stage.loads) <= 1
+
+
+def _pays(stage: Stage, readers: Sequence[Stage]) -> bool:
+    result = stage.stores[0].buffer
+    if any(reader.is_contraction for reader in readers):
+        return False  # a contraction reads each element many times, and fastest straight from memory
+    cost = sum(e.type is not Type.INDEX and e.op not in ("load", "const") for e in stage.exprs)
+    is_parameter = all(result.size * 16 <= _trips(reader) for reader in readers)
+    if is_parameter or not stage.loads:
+        return cost <= CHEAP
+    return len(readers) == 1 and (cost <= CHEAP or _trips(readers[0]) <= result.size)
+
+
+def _trips(stage: Stage) -> int:
+    sweeps = [stage.inner, *(reduction.attr[1] for reduction in stage.reductions)]
+    return ir.points(stage.outer) * max(map(ir.points, sweeps))
+
+
+def _expanded(stage: Stage, definitions: Mapping[Buffer, Stage]) -> Stage:
+    sources = [definitions[buffer] for buffer in stage.reads if buffer in definitions]
+    if not sources:
+        return stage
+
+    def expand(expr: Expr) -> Expr:
+        if expr.op != "load" or expr.attr not in definitions:
+            return expr
+        (store,), (mask, *position) = definitions[expr.attr].stores, expr.args
+        place = {axis: p for axis, p in zip(store.position, position, strict=True) if not axis.is_const}
+        (value,) = ir.substitute(ir.guarded([store.value], _MASK if mask is not ir.TRUE else mask), place)
+        return ir.select(mask, ir.substitute([value], {_MASK: mask})[0], 0)
+
+    nodes = dict.fromkeys(node for source in (*sources, stage) for node in source.nodes)
+    return replace(stage.mapped(lambda roots: ir.rewrite(roots, expand)), nodes=tuple(nodes))
+
+
+# Stands in for the reader's mask while the definition's own vars, which may have the same names, are replaced.
+_MASK = ir.node("register", Type.BOOL, attr="mask")
