@@ -27,8 +27,8 @@ class Kernel:
         sizes = [e for e in ir.postorder([self.groups]) if e.op == "param"]
         return ir.value_at(self.groups, {size: int(_value(size, arguments)) for size in sizes})
 
-    def param_values(self, arguments: Arguments) -> list[Scalar]:
-        return [_value(param, arguments) for param in self.params]
+    def packed_params(self, arguments: Arguments) -> list[bytes]:
+        return [param.type.storage.numpy.type(_value(param, arguments)).tobytes() for param in self.params]
 
     def step(self, work: object, launcher: Launcher) -> Step:
         written = [buffer.tensor for buffer in self.stage.writes]

@@ -39,6 +39,10 @@ class Op:
     def describe(self) -> str:
         return self.label
 
+    def operands(self, node: Node) -> list[Tensor]:
+        """The inputs whose types decide those of the arithmetic and the result."""
+        return list(node.inputs.values())
+
     def shapes(self, node: Node) -> dict[str, Shape]:
         """Checks the node and gives each output's dims and default strides."""
         raise NotImplementedError
@@ -49,7 +53,7 @@ class Op:
 
     def result_type(self, node: Node) -> DataType:
         """The type of the other outputs, when neither they nor the graph name one."""
-        result = common_type(node.inputs.values())
+        result = common_type(self.operands(node))
         return DataType.FLOAT if self.real_valued and not result.is_float else result
 
     def settled(self, node: Node) -> Self:
@@ -82,6 +86,8 @@ def type_of(tensor: Tensor) -> DataType:
 def common_type(tensors: Iterable[Tensor]) -> DataType:
     """The promoted type. Scalars passed by value are weak: they raise the category, never the width."""
     tensors = list(tensors)
+    if not tensors:
+        return DataType.INT32
     overall = promote(map(type_of, tensors))
     strong = [type_of(t) for t in tensors if not t.is_pass_by_value]
     if not strong:

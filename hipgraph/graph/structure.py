@@ -45,30 +45,35 @@ class GraphStructure:
 
     def set_name(self, name: str) -> Self:
         self.name = text("a name", name)
-        return self
+        return self.changed()
 
     def set_io_data_type(self, data_type: Any) -> Self:
         self.io_data_type = _optional_type(data_type)
-        return self
+        return self.changed()
 
     def set_intermediate_data_type(self, data_type: Any) -> Self:
         self.intermediate_data_type = _optional_type(data_type)
-        return self
+        return self.changed()
 
     def set_compute_data_type(self, data_type: Any) -> Self:
         self.compute_data_type = _optional_type(data_type)
-        return self
+        return self.changed()
 
     def set_preferred_engine(self, engine: str | int | None) -> Self:
         """Names the engine, or its id, that gets every node it supports. None or "" clears it."""
         self.preferred_engine = None if engine == "" else engine
         if not isinstance(engine, str | None):
             integer("preferred_engine", engine)
-        return self
+        return self.changed()
 
     def set_override_shape_enabled(self, enabled: bool = True) -> Self:
         """Makes the declared dims upper limits, so that a plan also runs smaller shapes."""
         self.is_override_shape_enabled = bool(enabled)
+        return self.changed()
+
+    def changed(self) -> Self:
+        """Notes an edit. As in hipDNN, an edited graph is no longer the one that its id named."""
+        self.is_as_loaded, self.id = False, None
         return self
 
     @property
@@ -165,7 +170,7 @@ class GraphStructure:
             tensor.name = tensor.name or f"{name}::{'Index' if port == 'index' else port.upper()}"
         self.tensors.extend(results.values())
         self.attach(node)
-        self.is_as_loaded, self.id = False, None
+        self.changed()
         self._infer_early(node)
         return results
 
@@ -179,6 +184,7 @@ class GraphStructure:
 
     def tensor_edited(self, tensor: Tensor) -> None:
         """Keeps what was inferred for `tensor` in step with what was just set on it."""
+        self.changed()
         if tensor.producer is None:
             validation.infer_input(tensor, self.defaults)
             return

@@ -98,11 +98,11 @@ class Tensor:
 
     def set_name(self, name: str) -> Self:
         self.name = text("a name", name)
-        return self
+        return self._edited()
 
     def set_uid(self, uid: int) -> Self:
         self.uid = integer("a uid", uid)
-        return self
+        return self._edited()
 
     def set_dim(self, dim: Iterable[int]) -> Self:
         self.declared.dim = integers("dim", dim)
@@ -125,7 +125,7 @@ class Tensor:
 
     def set_alignment(self, alignment: int) -> Self:
         self.alignment = integer("alignment", alignment)
-        return self
+        return self._edited()
 
     def set_value(self, value: Scalar | np.generic) -> Self:
         """Makes this a scalar known at build time. Python numbers are stored as double, int64 or boolean."""
@@ -145,9 +145,9 @@ class Tensor:
         return self._edited()
 
     def set_ragged_offset(self, offsets: Tensor | None, multiplier: int = 1) -> Self:
-        self.ragged_offset = offsets
+        self.ragged_offset = offsets and self.graph.operand(offsets)
         self.ragged_offset_multiplier = integer("multiplier", multiplier)
-        return self
+        return self._edited()
 
     def set_quantization(self, quantization: Quantization, data_type: Any = None) -> Self:
         """Stores this tensor as integers. The ops that write and read it still work on real numbers."""

@@ -125,7 +125,7 @@ def arithmetic_type(node: Node, defaults: Defaults) -> DataType:
     if node.op.moves_data:
         return type_of(node.inputs["x"]).widened
     asked = node.compute_data_type or defaults.compute
-    source = common_type(node.inputs.values()) if node.inputs else DataType.FLOAT
+    source = common_type(node.op.operands(node))
     results = [type_of(t) for t in node.outputs.values()]
     wants_floats = any(t.is_float for t in results) and not (asked and not asked.is_float)
     if source.is_float or node.op.real_valued or wants_floats:

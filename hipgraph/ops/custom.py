@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from hipgraph.graph import layout
-from hipgraph.graph.data_type import DataType
 from hipgraph.graph.layout import Shape
 from hipgraph.graph.node import Node, Op, not_set
 
@@ -22,6 +21,3 @@ class CustomOp(Op):
         if not self.custom_op_id:
             raise not_set("custom_op_id is not set")
         return {port: layout.packed(tensor.declared.dim) for port, tensor in node.outputs.items()}
-
-    def result_type(self, node: Node) -> DataType:
-        return super().result_type(node) if node.inputs else DataType.FLOAT

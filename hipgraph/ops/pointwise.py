@@ -11,7 +11,7 @@ from hipgraph.graph import layout
 from hipgraph.graph.choice import Choice
 from hipgraph.graph.data_type import DataType
 from hipgraph.graph.layout import Dims, Shape
-from hipgraph.graph.node import Node, Op, common_type
+from hipgraph.graph.node import Node, Op
 from hipgraph.graph.structure import Operand
 from hipgraph.graph.tensor import Tensor, integer
 from hipgraph.ops.builder import NodeOptions
@@ -139,21 +139,23 @@ class Pointwise(Op):
             raise InvalidGraphError(f"{mode} takes {mode.arity} inputs, got {', '.join(node.inputs)}")
         operands = [node.inputs[port] for port in self.inputs[: mode.arity]]
         dim = broadcast([t.dim for t in operands])
-        if (declared := node.outputs["out_0"].declared.dim) and broadcast([dim, declared]) == declared:
+        declared = node.outputs["out_0"].declared.dim
+        if len(declared) >= len(dim) and all(
+            d in (1, more) for d, more in zip(dim[::-1], declared[::-1], strict=False)
+        ):
             dim = declared
         if mode is PointwiseMode.GEN_INDEX:
             checked_axis(required("axis", self.axis), dim)
         model = next((t for t in operands if t.dim == dim), None)
         return {"out_0": layout.copied(model.shape) if model else layout.packed(dim)}
 
+    def operands(self, node: Node) -> list[Tensor]:
+        if self.mode is PointwiseMode.GEN_INDEX:  # its input gives only a shape
+            return []
+        return [tensor for port, tensor in node.inputs.items() if port != "in_2"]  # which is a mask
+
     def result_type(self, node: Node) -> DataType:
-        if self.mode.is_predicate:
-            return DataType.BOOLEAN
-        if self.mode is PointwiseMode.GEN_INDEX:
-            return DataType.INT32
-        if self.mode is PointwiseMode.BINARY_SELECT:
-            return common_type(t for port, t in node.inputs.items() if port != "in_2")
-        return super().result_type(node)
+        return DataType.BOOLEAN if self.mode.is_predicate else super().result_type(node)
 
     def settled(self, node: Node) -> Self:
         is_index = self.mode is PointwiseMode.GEN_INDEX

@@ -18,6 +18,7 @@ from hipgraph.ops.builder import Builder, NodeOptions
 from hipgraph.ops.rules import checked_axis
 
 _STORAGE_TYPES = (DataType.UINT8, DataType.INT8, DataType.INT32)
+_INSERTED = "::DEQUANTIZE"  # ends the name of a node that readers share; the user's own are the user's to edit
 
 
 @dataclass(frozen=True)
@@ -121,17 +122,17 @@ class QuantizationBuilder(Builder):
                 node.inputs = {port: real if t is tensor else t for port, t in node.inputs.items()}
                 tensor.consumers.remove(node)
                 real.consumers.append(node)
-        self.is_as_loaded, self.id = False, None
+        self.changed()
 
     def _real(self, tensor: Tensor) -> Tensor:
         """`tensor` as real numbers."""
         if tensor.quantization is None:
             return tensor
-        op, name = Dequantize(tensor.quantization), f"{tensor.name}::DEQUANTIZE"
+        op = Dequantize(tensor.quantization)
         for node in tensor.consumers:
-            if node.op == op and node.name == name:
+            if node.op == op and node.name.endswith(_INSERTED):
                 return node.outputs["y"]
-        return self.apply(op, {"x": tensor}, name=name)
+        return self.apply(op, {"x": tensor}, name=tensor.name + _INSERTED)
 
 
 def _checked(quantization: object) -> Quantization:

@@ -154,9 +154,7 @@ class Writer:
         if expr in self._names:
             return
         if expr.type is Type.INDEX:
-            steps, constant = ir.terms(expr)
-            reach = abs(constant) + sum(abs(c) * max(t.hi, -t.lo) for t, c in steps.items())
-            self.largest_index = max(self.largest_index, reach)
+            self.largest_index = max(self.largest_index, ir.reach(expr))
         if expr.is_const:
             self._names[expr] = self._literal(expr)
         elif expr is self.lane:

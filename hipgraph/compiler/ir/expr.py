@@ -24,6 +24,13 @@ class Type(Enum):
     def is_float(self) -> bool:
         return self in (Type.F32, Type.F64)
 
+    @property
+    def storage(self) -> DataType:
+        """The data type that holds this one in memory, unchanged."""
+        return DataType.parse(
+            {"f32": "float", "f64": "double", "i32": "int32", "bool": "bool"}.get(self.value, "int64")
+        )
+
     @classmethod
     def of(cls, data_type: DataType) -> Type:
         """The type that holds a stored element in a register."""

@@ -161,6 +161,12 @@ def alignment(expr: Expr) -> int:
     return math.gcd(constant, *coefficients.values())
 
 
+def reach(expr: Expr) -> int:
+    """A bound on the magnitude of the index and of its partial sums."""
+    coefficients, constant = terms(expr)
+    return abs(constant) + sum(abs(c) * max(term.hi, -term.lo) for term, c in coefficients.items())
+
+
 def run_along(offset: Expr, lane: Expr) -> Expr | None:
     """The offset of lane 0, if successive lanes have successive offsets."""
     start = offset - lane

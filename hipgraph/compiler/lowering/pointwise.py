@@ -134,7 +134,7 @@ def pointwise(at: Lowering, op: ops.Pointwise) -> None:
     stored = [at.stored(port, broadcast(position, dims, at.dims(port))) for port in op.inputs[: op.mode.arity]]
     values = [ir.cast(value, at.type) for value in stored]
     if op.mode is Mode.GEN_INDEX:
-        value = ir.cast(position[op.axis or 0], at.type)
+        value = ir.cast(position[op.axis or 0], Type.I64 if dims[op.axis or 0].hi > 2**31 else Type.I32)
     elif op.mode is Mode.BINARY_SELECT:
         value = select(ir.cast(stored[2], Type.BOOL), *values[:2])
     elif op.mode in _LOGICAL:

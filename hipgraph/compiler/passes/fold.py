@@ -9,19 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hipgraph.compiler import ir
-from hipgraph.compiler.ir import Expr, Stage, Type
+from hipgraph.compiler.ir import Expr, Stage
 from hipgraph.plugin import HOST, raw_bytes
 
 MAX_GROWTH = 4  # a broadcast is cheaper to redo than to store
 
-_DTYPES = {
-    Type.BOOL: np.bool_,
-    Type.I32: np.int32,
-    Type.I64: np.int64,
-    Type.F32: np.float32,
-    Type.F64: np.float64,
-    Type.INDEX: np.int64,
-}
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{
         name: getattr(np, name) for name in ("abs", "add", "ceil", "exp", "floor", "log", "mod", "rint", "sqrt", "tanh")
@@ -79,7 +71,7 @@ def _evaluate(root: Expr, position: Sequence[Expr]) -> NDArray[Any]:
     known: dict[Expr, Any] = {}
 
     def wide(expr: Expr) -> NDArray[Any]:
-        return np.asarray(stored(expr)).astype(_DTYPES[expr.type], copy=False)
+        return np.asarray(stored(expr)).astype(expr.type.storage.numpy, copy=False)
 
     def stored(expr: Expr) -> Any:
         if expr not in known:
@@ -89,7 +81,7 @@ def _evaluate(root: Expr, position: Sequence[Expr]) -> NDArray[Any]:
     def compute(expr: Expr) -> Any:
         match expr.op:
             case "const":
-                return np.asarray(expr.attr).astype(_DTYPES[expr.type])
+                return np.asarray(expr.attr).astype(expr.type.storage.numpy)
             case "var":
                 return grid[expr]
             case "sum":
@@ -98,7 +90,7 @@ def _evaluate(root: Expr, position: Sequence[Expr]) -> NDArray[Any]:
                 return wide(expr.args[0]).astype(expr.attr.numpy)
             case "load":
                 return load(expr)
-        return np.asarray(_FUNCTIONS[expr.op](*map(wide, expr.args))).astype(_DTYPES[expr.type], copy=False)
+        return np.asarray(_FUNCTIONS[expr.op](*map(wide, expr.args))).astype(expr.type.storage.numpy, copy=False)
 
     def load(expr: Expr) -> Any:
         flat, offset = raw_bytes(expr.attr.data).view(expr.attr.data.dtype), expr.attr.offset(expr.args[1:])

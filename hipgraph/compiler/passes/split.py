@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hipgraph.compiler import ir
-from hipgraph.compiler.ir import Buffer, Expr, Stage, Store, Type
+from hipgraph.compiler.ir import Buffer, Expr, Stage, Store
 from hipgraph.compiler.passes.contraction import Contraction
 from hipgraph.compiler.target import Target
-from hipgraph.plugin import DataType
 
 LONGEST_CHAIN = 4096  # additions in a row, beyond which a float32 sum loses too much
-_STORAGE = {Type.I32: DataType.INT32, Type.I64: DataType.INT64, Type.F32: DataType.FLOAT, Type.F64: DataType.DOUBLE}
 
 
 def split_reductions(stages: Sequence[Stage], target: Target) -> list[Stage]:
@@ -22,7 +20,7 @@ def _pieces(stage: Stage, target: Target) -> list[Stage]:
         return [stage]
     variables = stage.reductions[0].attr[1]
     contraction = Contraction.of(stage)
-    if contraction and contraction.is_dense and target.has_matrix_kernel(_STORAGE[contraction.left.type]):
+    if contraction and contraction.is_dense and target.has_matrix_kernel(contraction.left.type.storage):
         wanted = target.contraction_parts(*contraction.size)
         options = [(v, parts) for v in variables for parts in _even_cuts(v, wanted, v is variables[-1])]
     else:
@@ -70,7 +68,7 @@ def _split(stage: Stage, variable: Expr, parts: int) -> tuple[Stage, Stage]:
     offset = result.buffer.offset(result.position)
     outer = sorted(stage.outer, key=lambda axis: -ir.step_along(offset, axis))
     dims = [part.extent, *(axis.extent for axis in outer)]
-    stores = tuple(Store(Buffer.temporary(dims, _STORAGE[p.type]), (part, *outer), p) for p in partials)
+    stores = tuple(Store(Buffer.temporary(dims, p.type.storage), (part, *outer), p) for p in partials)
     sweep = ir.var("r0", parts)
     unordered = replace(reducer, append=None)  # the parts interleave in the order of the original sweep
     totals = unordered.over([sweep], *(store.buffer.load([sweep, *outer]) for store in stores))

@@ -1,0 +1,38 @@
+"""The provider for CUDA and ROCm. CuPy is imported only when its devices are asked for."""
+
+from collections.abc import Sequence
+
+from hipgraph import compiler
+from hipgraph.plugin import ArrayKind, Device, Engine, GraphView, NodeInfo, Step, Support, hookimpl
+from hipgraph_cupy.arrays import CupyArrays
+
+
+class CupyEngine(Engine):
+    name = "cupy"
+    attribute_types = compiler.ATTRIBUTE_TYPES
+    device_families = ("cuda", "rocm")
+    takes_size_arguments = True
+
+    def devices(self) -> Sequence[Device]:
+        from hipgraph_cupy.device import devices
+
+        return devices()
+
+    def support(self, node: NodeInfo, graph: GraphView, device: Device) -> Support:
+        return Support.yes(rank=100)
+
+    def build(self, part: GraphView, device: Device) -> Sequence[Step]:
+        from hipgraph_cupy.device import GpuDevice
+
+        assert isinstance(device, GpuDevice)
+        return [program.kernel.step(device.load(program), device.launcher) for program in device.gpu.compile(part)]
+
+
+@hookimpl
+def hipgraph_engines() -> Sequence[Engine]:
+    return [CupyEngine()]
+
+
+@hookimpl
+def hipgraph_array_kinds() -> Sequence[ArrayKind]:
+    return [CupyArrays()]

@@ -24,8 +24,6 @@ from hipgraph.plugin import (
 )
 from hipgraph_opencl.queues import Queue, check_process
 
-_PACKING = {"index": "q", "i64": "q", "i32": "i", "f32": "f", "f64": "d"}
-
 
 def build_steps(part: GraphView, queue: Queue) -> list[Step]:
     stages = compiler.fused_stages(part, queue.target)
@@ -61,8 +59,8 @@ class _Launch:
     def resize(self, arguments: Arguments) -> None:
         kernel = self.kernel
         self.global_size = (kernel.group_count(arguments) * kernel.threads,)
-        for place, (param, value) in enumerate(zip(kernel.params, kernel.param_values(arguments), strict=True)):
-            self.native.set_arg(2 * len(kernel.tensors) + place, struct.pack(_PACKING[param.type.value], value))
+        for place, packed in enumerate(kernel.packed_params(arguments), 2 * len(kernel.tensors)):
+            self.native.set_arg(place, packed)
 
 
 class _Enqueuer(Launcher):

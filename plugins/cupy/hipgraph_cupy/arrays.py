@@ -1,0 +1,63 @@
+"""CuPy's arrays, and through them any other library's GPU arrays."""
+
+import sys
+from contextlib import ExitStack
+from functools import cache
+from typing import Any
+
+from hipgraph.plugin import ArrayForm, ArrayKind, Memory, Stream, TensorInfo, layout
+
+
+@cache
+def device_id(number: int) -> str:
+    import cupy
+
+    return f"{'rocm' if cupy.cuda.runtime.is_hip else 'cuda'}:{number}"
+
+
+class CupyArrays(ArrayKind):
+    def claims(self, array: object) -> bool:
+        return "cupy" in sys.modules and isinstance(array, sys.modules["cupy"].ndarray)
+
+    def inspect(self, array: Any) -> tuple[ArrayForm, int, Memory]:
+        data, dim, strides = array.data, array.shape, array.strides
+        address = data.ptr if array._c_contiguous else data.ptr - layout.origin(layout.Shape(dim, strides))
+        return (device_id(data.device_id), array.dtype, dim, strides, True), address, address
+
+    def empty(self, tensor: TensorInfo, like: Any, stream: Stream) -> Any:
+        cupy, size, number = sys.modules["cupy"], tensor.data_type.itemsize, like.data.device_id
+        if stream is None and number == cupy.cuda.runtime.getDevice():
+            memory = cupy.cuda.alloc(tensor.nbytes)
+        else:
+            with _scope(number, stream):
+                memory = cupy.cuda.alloc(tensor.nbytes)
+        if min(tensor.stride) < 0:
+            memory += layout.origin(tensor.shape) * size
+        return cupy.ndarray(tensor.dim, tensor.data_type.numpy, memory, [stride * size for stride in tensor.stride])
+
+    def current_stream(self, array: Any) -> Stream:
+        return sys.modules["cupy"].cuda.get_current_stream(array.data.device_id).ptr
+
+    def adopt(self, array: Any, device: str, stream: Stream) -> Any:
+        family, _, number = device.partition(":")
+        if family not in ("cuda", "rocm"):
+            return None
+        import cupy
+
+        with _scope(int(number), stream):  # DLPack orders the producer's work before the current stream's
+            return cupy.from_dlpack(array)
+
+
+def _scope(number: int, stream: Stream) -> ExitStack:
+    """Makes a device, and a stream if one is given, CuPy's current ones."""
+    cuda = sys.modules["cupy"].cuda
+    scope = ExitStack()
+    scope.enter_context(cuda.Device(number))
+    if stream is not None:
+        scope.enter_context(cuda.Stream.from_external(_Handle(stream)) if stream else cuda.Stream.null)
+    return scope
+
+
+class _Handle(int):
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, int(self)

@@ -1,0 +1,92 @@
+"""Turns a part into machine code for one kind of GPU. None of this needs the GPU to be present."""
+
+import base64
+import json
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hipgraph import compiler
+from hipgraph.compiler import Contraction, Dialect, Kernel, Target
+from hipgraph.compiler.ir import Stage
+from hipgraph.plugin import DataType, GraphView
+from hipgraph_cupy import dialects, rtc, tiles, triton_matmul
+from hipgraph_cupy.triton_pool import compile_in_worker, triton_version
+
+_TYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "float64": "fp64", "uint8": "u8", "bool": "u8"}
+_TYPES |= {"int8": "i8", "int32": "i32", "int64": "i64"}
+
+
+class Binary(NamedTuple):
+    code: bytes
+    shared_bytes: int = 0  # that each launch must provide
+
+
+class Program(NamedTuple):
+    kernel: Kernel
+    binary: Binary
+
+
+class Job(NamedTuple):
+    text: str  # C source, or a request to a Triton worker
+    is_triton: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gpu(Target):
+    is_gpu: bool = True
+    max_threads: int = 512
+    architecture: str  # such as "sm_90" or "gfx942"
+    shared_bytes: int  # the most that one group may use
+    warp_size: int
+    overlaps: bool = False  # a kernel may start while the one before it ends (programmatic dependent launch)
+
+    @property
+    def capability(self) -> int | None:
+        """NVIDIA's compute capability; None for AMD."""
+        return int(self.architecture[3:]) if self.architecture.startswith("sm_") else None
+
+    @property
+    def dialect(self) -> Dialect:
+        return dialects.cuda(self.capability, self.overlaps) if self.capability else dialects.HIP
+
+    def has_matrix_kernel(self, data_type: DataType) -> bool:
+        return data_type is DataType.FLOAT and (self.capability or 80) >= 80 and triton_version() is not None
+
+    def contraction_parts(self, rows: int, columns: int, depth: int, batches: int) -> int:
+        return tiles.choose_parts(rows, columns, depth, batches, self.cores)
+
+    def compile(self, part: GraphView) -> list[Program]:
+        generated = [self.generate(stage) for stage in compiler.fused_stages(part, self)]
+        binaries = compiler.in_parallel(self.assemble, (job for _, job in generated))
+        return [Program(kernel, binaries[job]) for kernel, job in generated]
+
+    def generate(self, stage: Stage) -> tuple[Kernel, Job]:
+        contraction = Contraction.of(stage)
+        if not (contraction and contraction.is_dense and self.has_matrix_kernel(contraction.left.type.storage)):
+            kernel = compiler.c_kernel(stage, self, self.dialect)
+            return kernel, Job(kernel.source, is_triton=False)
+        problem = tiles.Problem(
+            *contraction.size, contraction.depth[-1].hi + 1, triton_matmul.operand_bytes(contraction)
+        )
+        tile = tiles.choose_tile(problem, self.cores, self.shared_bytes)
+        kernel = triton_matmul.render(stage, contraction, tile, self.warp_size, self.overlaps)
+        request = {
+            "name": kernel.name,
+            "source": kernel.source,
+            "types": [f"*{_TYPES[t.data_type.numpy.name]}" for t in kernel.tensors]
+            + [_TYPES[param.type.storage.numpy.name] for param in kernel.params],
+            "aligned": [place for place, tensor in enumerate(kernel.tensors) if tensor.alignment % 16 == 0],
+            "target": ["cuda" if self.capability else "hip", self.capability or self.architecture, self.warp_size],
+            "options": {"num_warps": tile.warps, "num_stages": tile.stages if self.capability else min(tile.stages, 2)},
+        }
+        return kernel, Job(json.dumps(request), is_triton=True)
+
+    def assemble(self, job: Job) -> Binary:
+        if job.is_triton:
+            reply = json.loads(
+                compiler.cached(("triton", triton_version(), job.text), lambda: compile_in_worker(job.text))
+            )
+            return Binary(base64.b64decode(reply["binary"]), reply["shared"])
+        tool = rtc.nvrtc() if self.capability else rtc.hiprtc()
+        options = (f"{'--gpu-architecture' if self.capability else '--offload-arch'}={self.architecture}",)
+        return Binary(compiler.cached((tool.version, options, job.text), lambda: tool.compile(job.text, options)))

@@ -1,0 +1,140 @@
+"""Launches kernels: from a captured graph where that pays, and otherwise one by one."""
+
+from collections.abc import Mapping, Sequence
+from ctypes import addressof, byref, c_uint64, c_void_p
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import cupy
+
+from hipgraph.compiler import Kernel
+from hipgraph.plugin import Arguments, Launcher, Memory, Runner, Step, Stream, TensorInfo
+from hipgraph_cupy import driver
+
+if TYPE_CHECKING:
+    from hipgraph_cupy.device import GpuDevice
+
+SHORTEST_GRAPH = 3  # fewer kernels launch as fast directly
+SPARE_PARAMS = 2  # Triton appends two scratch pointers, which these kernels leave unused
+
+
+class Loaded(NamedTuple):
+    kernel: Kernel
+    function: Any
+    shared_bytes: int
+
+
+class Launch:
+    """One kernel with a block of arguments that is edited in place."""
+
+    def __init__(self, loaded: Loaded, overlaps: bool) -> None:
+        self.kernel, self._function = loaded.kernel, c_void_p(loaded.function.ptr)
+        count = len(self.kernel.tensors) + len(self.kernel.params) + SPARE_PARAMS
+        self.values = (c_uint64 * count)()
+        self._params = (c_void_p * count)(*(addressof(self.values) + 8 * place for place in range(count)))
+        groups, threads = self.kernel.groups.hi, self.kernel.threads
+        self._config = driver.LaunchConfig(groups, 1, 1, threads, 1, 1, loaded.shared_bytes)
+        self._config.attributes, self._config.attribute_count = addressof(driver.OVERLAP), 1
+        self._call = (byref(self._config), self._function, self._params, None)
+        self.start = self._start_overlapped if overlaps else self._start
+
+    def resize(self, arguments: Arguments) -> bool:
+        """Sets the sizes and scalars. Returns whether any changed."""
+        kernel, before = self.kernel, (bytes(self.values), self._config.groups)
+        self._config.groups = kernel.group_count(arguments)
+        for place, packed in enumerate(kernel.packed_params(arguments), len(kernel.tensors)):
+            self.values[place] = int.from_bytes(packed, "little")
+        return before != (bytes(self.values), self._config.groups)
+
+    def update(self, executable: int, node: c_void_p) -> None:
+        """Writes the arguments into a graph's node. Replays that are already queued keep the old ones."""
+        config = self._config
+        params = driver.KernelNode(self._function, config.groups, 1, 1, config.threads, 1, 1, config.shared)
+        params.params = addressof(self._params)
+        driver.check(driver.library().cuGraphExecKernelNodeSetParams_v2(c_void_p(executable), node, byref(params)))
+
+    def _start(self, stream: int) -> None:
+        config = self._config
+        shape = (config.groups, 1, 1, config.threads, 1, 1, config.shared)
+        cupy.cuda.driver.launchKernel(self._function.value, *shape, stream, addressof(self._params), 0)
+
+    def _start_overlapped(self, stream: int) -> None:
+        self._config.stream = stream
+        if status := driver.library().cuLaunchKernelEx(*self._call):
+            driver.check(status)
+
+
+class Recording:
+    """The launches of one context. New addresses and sizes edit the captured graph, and never recapture it."""
+
+    def __init__(
+        self,
+        device: "GpuDevice",
+        steps: Sequence[Step],
+        owned: Mapping[TensorInfo, Memory],
+        borrowed: Mapping[TensorInfo, int],
+    ) -> None:
+        self._device, self._steps = device, steps
+        self._launches = [Launch(step.work, device.gpu.overlaps) for step in steps]
+        self._sized = [launch for launch in self._launches if launch.kernel.params or not launch.kernel.groups.is_const]
+        self._borrowed: list[tuple[int, Launch, int]] = []
+        for launch in self._launches:
+            for place, tensor in enumerate(launch.kernel.tensors):
+                if tensor in borrowed:
+                    self._borrowed.append((borrowed[tensor], launch, place))
+                else:
+                    launch.values[place] = owned[tensor]
+        self._memories: Sequence[Memory] = ()
+        self._arguments: Arguments | None = None
+        self._wants_graph = device.replays and len(steps) >= SHORTEST_GRAPH
+        self._graph: Any = None
+        self._nodes: dict[Launch, c_void_p] = {}
+        self._stale: set[Launch] = set()
+
+    def __call__(self, memories: Sequence[Memory], arguments: Arguments, stream: Stream) -> None:
+        if not self._device.is_current():
+            with self._device.made_current():
+                self(memories, arguments, stream)
+            return
+        is_first = self._arguments is None
+        if memories is not self._memories:
+            for slot, launch, place in self._borrowed:
+                if launch.values[place] != memories[slot]:
+                    launch.values[place] = memories[slot]
+                    self._stale.add(launch)
+            self._memories = memories
+        if arguments is not self._arguments:
+            self._stale.update([launch for launch in self._sized if launch.resize(arguments)])
+            self._arguments = arguments
+        if is_first or not self._wants_graph or cupy.cuda.runtime.streamIsCapturing(stream):
+            for launch in self._launches:
+                launch.start(stream)
+            return
+        if self._graph is None:
+            self._capture()
+        while self._stale:
+            launch = self._stale.pop()
+            launch.update(self._graph.graphExec, self._nodes[launch])
+        cupy.cuda.runtime.graphLaunch(self._graph.graphExec, stream)
+
+    def _capture(self) -> None:
+        side = cupy.cuda.Stream(non_blocking=True)
+        with driver.outside_capture():
+            side.begin_capture(cupy.cuda.runtime.streamCaptureModeRelaxed)
+            try:
+                for launch in self._launches:
+                    launch.start(side.ptr)
+                    self._nodes[launch] = driver.last_captured_node(side.ptr)
+            finally:
+                graph = side.end_capture()
+        self._graph = graph
+        self._stale.clear()
+
+
+class GpuLauncher(Launcher):
+    def __init__(self, device: "GpuDevice") -> None:
+        self._device = device
+
+    def record(
+        self, steps: Sequence[Step], owned: Mapping[TensorInfo, Memory], borrowed: Mapping[TensorInfo, int]
+    ) -> Runner:
+        return Recording(self._device, steps, owned, borrowed).__call__

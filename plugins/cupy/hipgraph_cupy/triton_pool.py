@@ -1,0 +1,66 @@
+"""Compiles Triton kernels in worker processes.
+
+Triton holds the GIL for much of a compile, and keeps a cache and settings that PyTorch may be using too.
+Workers avoid both, and a build that finds its kernels cached never imports Triton at all.
+"""
+
+import atexit
+import json
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from hipgraph.errors import NotSupportedError
+
+_COMMAND = [sys.executable, "-P", str(Path(__file__).with_name("triton_worker.py"))]
+_idle: list["subprocess.Popen[str]"] = []
+os.register_at_fork(after_in_child=_idle.clear)
+
+
+@cache
+def triton_version() -> str | None:
+    from importlib.metadata import PackageNotFoundError, version
+
+    for distribution in ("triton", "triton-rocm"):
+        with suppress(PackageNotFoundError):
+            return version(distribution)
+    return None
+
+
+def compile_in_worker(request: str) -> bytes:
+    """The worker's reply to a JSON request."""
+    while True:
+        try:
+            worker, is_new = _idle.pop(), False
+        except IndexError:
+            environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+            pipe = subprocess.PIPE
+            worker, is_new = subprocess.Popen(_COMMAND, stdin=pipe, stdout=pipe, text=True, env=environment), True
+        assert worker.stdin and worker.stdout
+        reply = ""
+        with suppress(BrokenPipeError):
+            print(request, file=worker.stdin, flush=True)
+            reply = worker.stdout.readline()
+        if reply:
+            break
+        _stop(worker)
+        if is_new:  # an old one may only have timed out
+            raise NotSupportedError(f"Triton's compiler exited with status {worker.returncode}", "INTERNAL_ERROR")
+    _idle.append(worker)
+    if error := json.loads(reply).get("error"):
+        raise NotSupportedError(f"Triton could not compile a kernel: {error}", "INTERNAL_ERROR")
+    return reply.encode()
+
+
+def _stop(worker: "subprocess.Popen[str]") -> None:
+    with suppress(BrokenPipeError):
+        worker.communicate()
+
+
+@atexit.register
+def _stop_all() -> None:
+    while _idle:
+        _stop(_idle.pop())

@@ -1,0 +1,126 @@
+"""Prints IR expressions as Triton, in which each value is a scalar or a 2-D block that broadcasts."""
+
+import math
+from collections.abc import Mapping
+
+from hipgraph.compiler import ir
+from hipgraph.compiler.ir import Buffer, Expr, Store, Type
+from hipgraph.plugin import DataType
+
+_LIBDEVICE = ("ceil", "erf", "exp", "expm1", "floor", "log", "log1p", "rint", "rsqrt", "sin", "tan", "tanh")
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "//", "floordiv": "//", "mod": "%", "product": "*"}
+_INFIX |= {"lt": "<", "le": "<=", "eq": "==", "and": "&", "or": "|"}
+_OPERATIONS = {
+    **{name: f"libdevice.{name}({{0}})" for name in _LIBDEVICE},
+    "abs": "tl.abs({0})",
+    "fma": "tl.fma({0}, {1}, {2})",
+    "max": "tl.maximum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
+    "min": "tl.minimum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
+    "neg": "{0} * -1",  # Triton's minus is 0 - x, which loses the sign of zero
+    "not": "~{0}",
+    "select": "tl.where({0}, {1}, {2})",
+}
+# The plain forms of these are approximate in float32.
+_FLOAT_OPERATIONS = {
+    ("div", Type.F32): "tl.div_rn({0}, {1})",
+    ("div", Type.F64): "{0} / {1}",
+    ("sqrt", Type.F32): "tl.sqrt_rn({0})",
+    ("sqrt", Type.F64): "tl.sqrt({0})",
+}
+_TYPES = {"bool": "tl.int1", "i32": "tl.int32", "i64": "tl.int64", "f32": "tl.float32", "f64": "tl.float64"}
+INDEX = "INDEX_TYPE"  # replaced once the kernel's largest index is known
+
+
+def storage_type(data_type: DataType) -> str:
+    return "tl.uint8" if data_type is DataType.BOOLEAN else f"tl.{data_type.numpy.name}"
+
+
+class Printer:
+    """What depends on `step` goes inside the loop. Everything else goes to `lines`, before or after it."""
+
+    def __init__(self, buffers: Mapping[Buffer, str], step: Expr, blocks: set[Expr]) -> None:
+        self.buffers, self._step, self._blocks = buffers, step, blocks
+        self.lines: list[str] = []
+        self.loop: list[str] = []
+        self.params: dict[Expr, str] = {}
+        self.largest_index = 0
+        self._names: dict[object, str] = {}
+
+    def value(self, root: Expr) -> str:
+        for expr in ir.postorder([root], lambda e: e in self._names or e.op in ("load", "sum", "register")):
+            self._name(expr)
+        return self._name(root)
+
+    def raw(self, load: Expr) -> str:
+        """A load in its stored type."""
+        mask, offset = load.args
+        address = self._address(load.attr, offset, mask)
+        guard = "" if mask is ir.TRUE else f", mask={self.value(mask)}, other=0"
+        return self._assign(load, f"tl.load({address}{guard})")
+
+    def store(self, store: Store) -> None:
+        value = f"{self.value(store.value)}.to({storage_type(store.buffer.data_type)})"
+        guard = "" if store.mask is ir.TRUE else f", mask={self.value(store.mask)}"
+        self.lines.append(f"tl.store({self._address(store.buffer, store.position[0], store.mask)}, {value}{guard})")
+
+    def _address(self, buffer: Buffer, offset: Expr, mask: Expr) -> str:
+        self._track(offset)
+        still, moving = self._split(offset)
+        base = self._assign(still, f"{self.buffers[buffer]} + {self.value(still)}")
+        if self._blocks.isdisjoint(offset.vars) and not self._blocks.isdisjoint(mask.vars):
+            base += " + tl.zeros([1, 1], tl.int32)"  # a block mask needs a block of pointers
+        return base if moving is ir.ZERO else f"{base} + {self.value(moving)}"
+
+    def _split(self, index: Expr) -> tuple[Expr, Expr]:
+        """The terms that stay the same through the loop, and the rest."""
+        moving = ir.weighted_sum((t, c) for t, c in ir.terms(index)[0].items() if self._step in t.vars)
+        return index - moving, moving
+
+    def _assign(self, model: Expr, formula: str) -> str:
+        name = f"v{len(self.lines) + len(self.loop)}_{len(self._names)}"
+        (self.loop if self._step in model.vars else self.lines).append(f"{name} = {formula}")
+        return name
+
+    def _track(self, index: Expr) -> None:
+        self.largest_index = max(self.largest_index, ir.reach(index))
+
+    def _name(self, expr: Expr) -> str:
+        if expr not in self._names:
+            if expr.type is Type.INDEX:
+                self._track(expr)
+            is_atom = expr.op in ("var", "register") or (expr.is_const and expr.type is Type.INDEX)
+            self._names[expr] = self._formula(expr) if is_atom else self._assign(expr, self._formula(expr))
+        return self._names[expr]
+
+    def _formula(self, expr: Expr) -> str:
+        type = _TYPES.get(expr.type.value, INDEX)
+        match expr.op:
+            case "var":
+                return str(expr.attr[0])
+            case "register":
+                return str(expr.attr)
+            case "const":
+                number = repr(expr.attr) if math.isfinite(expr.attr) else f'float("{expr.attr}")'
+                return f"({number})" if expr.type is Type.INDEX else f"tl.full([], {number}, {type})"
+            case "param":
+                return f"{self.params.setdefault(expr, f'p{len(self.params)}')}.to({type})"
+            case "load":
+                return f"{self.raw(expr)}.to({type})"
+            case "sum":
+                return self._sum(expr)
+        args = [self.value(arg) for arg in expr.args]
+        if expr.op in ("cast", "bounded"):
+            return f"tl.cast({args[0]}, {type})"
+        if expr.op == "narrow":
+            return f"{args[0]}.to({storage_type(expr.attr)}).to({type})"
+        template = _FLOAT_OPERATIONS.get((expr.op, expr.type)) or _OPERATIONS.get(expr.op)
+        return template.format(*args) if template else f" {_INFIX[expr.op]} ".join(args)
+
+    def _sum(self, expr: Expr) -> str:
+        still, moving = self._split(expr)
+        if ir.ZERO not in (still, moving) and not still.is_const:
+            return f"{self.value(still)} + {self.value(moving)}"
+        steps, constant = ir.terms(expr)
+        ordered = sorted(steps, key=lambda term: sorted(v.attr[0] for v in term.vars & self._blocks))  # scalars first
+        parts = [self.value(term) + f" * {steps[term]}" * (steps[term] != 1) for term in ordered]
+        return " + ".join([str(constant)] * bool(constant) + parts)

@@ -1,0 +1,52 @@
+"""A process that compiles Triton source: one JSON request on each line in, one reply on each line out."""
+
+import base64
+import importlib.util
+import json
+import os
+import select
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+IDLE_SECONDS = 30
+
+
+def compile_request(request: dict[str, Any], folder: Path) -> dict[str, Any]:
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    path = folder / f"kernel{len(list(folder.iterdir()))}.py"  # Triton reads a function's source from its file
+    path.write_text(request["source"])
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    function = getattr(module, request["name"])
+    signature = dict(zip(function.arg_names, request["types"], strict=True))
+    attributes = {(place,): [["tt.divisibility", 16]] for place in request["aligned"]}
+    source = triton.compiler.ASTSource(function, signature, {}, attributes)
+    compiled = triton.compile(source, target=GPUTarget(*request["target"]), options=request["options"])
+    if getattr(compiled.metadata, "global_scratch_size", 0) or getattr(compiled.metadata, "profile_scratch_size", 0):
+        raise RuntimeError("the kernel wants scratch memory from the launcher")
+    return {"binary": base64.b64encode(compiled.kernel).decode(), "shared": compiled.metadata.shared}
+
+
+def main() -> None:
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # whatever the compiler prints must not pass for a reply
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(TRITON_CACHE_DIR=folder, TRITON_DISABLE_LINE_INFO="1", TRITON_STORE_BINARY_ONLY="1")
+        os.environ.pop("TRITON_INTERPRET", None)
+        while select.select([sys.stdin], [], [], IDLE_SECONDS)[0] and (line := sys.stdin.readline()):
+            try:
+                reply = compile_request(json.loads(line), Path(folder))
+            except Exception as error:
+                reply = {"error": f"{type(error).__name__}: {error}"}
+            print(json.dumps(reply), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    main()
+    os._exit(0)  # unloading the compiler takes long, and the parent is waiting
