@@ -1,0 +1,7 @@
+"""`python -m hipgraph`."""
+
+import sys
+
+from hipgraph.cli import main
+
+sys.exit(main())

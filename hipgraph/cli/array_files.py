@@ -1,0 +1,118 @@
+"""Tensors in .npy, .npz and raw files. Nothing is unpickled, and nothing is cast."""
+
+import os
+import re
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from hipgraph.errors import FormatError, HipgraphError
+from hipgraph.plugin import HOST, TensorInfo, raw_bytes
+
+Array = NDArray[Any]
+
+
+class Tensors:
+    """A plan's inputs or its outputs, which files and options call by name or uid."""
+
+    def __init__(self, role: str, tensors: Sequence[TensorInfo]) -> None:
+        self._role = role
+        self.by_uid = {tensor.uid: tensor for tensor in tensors if tensor.uid is not None}
+
+    def read_files(self, pairs: Iterable[tuple[str, str]]) -> dict[int, Array]:
+        """The arrays of KEY=FILE options."""
+        arrays: dict[int, Array] = {}
+        for key, path in pairs:
+            uid = self._find(key, arrays)
+            with _reported("read", path), open(path, "rb") as file:
+                is_npy = path.endswith(".npy") or file.peek().startswith(npy.MAGIC_PREFIX)
+                arrays[uid] = (_read_npy if is_npy else _read_raw)(file, self.by_uid[uid])
+        return arrays
+
+    def read_archive(self, path: str) -> dict[int, Array]:
+        arrays: dict[int, Array] = {}
+        with _reported("read", path), zipfile.ZipFile(path) as archive:
+            for member in archive.namelist():
+                uid = self._find(member.removesuffix(".npy"), arrays)
+                with archive.open(member) as file:
+                    arrays[uid] = _read_npy(file, self.by_uid[uid])
+        return arrays
+
+    def write_archive(self, path: str, arrays: Mapping[int, Array]) -> None:
+        with _reported("write", path), zipfile.ZipFile(path, "w") as archive:
+            for uid in self.by_uid:
+                array = arrays[uid]
+                with archive.open(f"{self._key(uid)}.npy", "w", force_zip64=True) as file:
+                    # The format cannot name the types of ml_dtypes, so they go as plain bytes of their width.
+                    is_named = array.dtype.type.__module__ == "numpy"
+                    npy.write_array(file, array if is_named else array.view(f"V{array.itemsize}"), allow_pickle=False)
+
+    def _matches(self, key: str) -> list[int]:
+        """A uid comes before a name, so that every tensor has a key."""
+        by_number = [uid for uid in self.by_uid if str(uid) == key]
+        return by_number or [uid for uid, tensor in self.by_uid.items() if tensor.name == key]
+
+    def _find(self, key: str, taken: Mapping[int, Array]) -> int:
+        uids = self._matches(key)
+        if not uids:
+            known = ", ".join(map(str, self.by_uid.values())) or "it has none"
+            raise FormatError(f"{key!r} is not among the graph's {self._role}: {known}")
+        if len(uids) > 1:
+            raise FormatError(f"the name {key!r} is ambiguous: use one of the uids {', '.join(map(str, uids))}")
+        if uids[0] in taken:
+            raise FormatError(f"tensor {self.by_uid[uids[0]]} is given twice")
+        return uids[0]
+
+    def _key(self, uid: int) -> str:
+        """The name, unless it is shared or could lead out of the folder that the archive is unpacked in."""
+        name = self.by_uid[uid].name
+        is_safe = name.isprintable() and 0 < len(name) < 200 and not re.search(r"^/|\\|\.\.", name)
+        return name if is_safe and self._matches(name) == [uid] else str(uid)
+
+
+@contextmanager
+def _reported(verb: str, path: str) -> Iterator[None]:
+    """A damaged file makes zipfile, its codecs and NumPy's header parser raise a great many types of error."""
+    try:
+        yield
+    except Exception as error:
+        reason = error if isinstance(error, HipgraphError) else getattr(error, "strerror", None) or error
+        raise FormatError(f"cannot {verb} {path!r}: {reason}") from None
+
+
+def _read_raw(file: IO[bytes], tensor: TensorInfo) -> Array:
+    """The tensor's memory from its lowest address to its highest."""
+    data = file.read(tensor.nbytes + 1)
+    if len(data) != tensor.nbytes:
+        size = max(os.fstat(file.fileno()).st_size, len(data))
+        form = f"{tensor.data_type} {tensor.dim} with strides {tensor.stride}"
+        raise FormatError(f"a raw dump of {tensor}, {form}, has {tensor.nbytes:,} bytes, but this has {size:,}")
+    array = HOST.empty(tensor)
+    raw_bytes(array)[...] = np.frombuffer(data, np.uint8)
+    return array
+
+
+def _read_npy(file: IO[bytes], tensor: TensorInfo) -> Array:
+    """The stored values, in the tensor's layout. The header is judged before anything is allocated."""
+    version = npy.read_magic(file)
+    shape, is_fortran, dtype = (npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0)(file)
+    wanted = tensor.data_type.numpy
+    if dtype == np.dtype(f"V{wanted.itemsize}") and wanted.type.__module__ != "numpy":
+        dtype = wanted
+    if tensor.is_runtime_scalar and shape == ():
+        shape = tensor.dim
+    if dtype.name != wanted.name or shape != tensor.dim:
+        raise FormatError(f"tensor {tensor} is {wanted} {tensor.dim}, but the file holds {dtype} {shape}")
+    array = HOST.empty(tensor)
+    if len(data := file.read(array.nbytes)) < array.nbytes:
+        raise FormatError(f"the values of {tensor} are cut short")
+    values = np.frombuffer(data, dtype).reshape(shape, order="F" if is_fortran else "C").astype(wanted, copy=False)
+    array[...] = values
+    if array.tobytes() != values.tobytes():
+        raise FormatError(f"the strides {tensor.stride} of {tensor} put elements that differ at one address")
+    return array

@@ -1,0 +1,55 @@
+"""The commands that run nothing."""
+
+import json
+from argparse import Namespace
+
+import hipgraph.runtime.discovery
+from hipgraph.api import load
+from hipgraph.cli.terminal import say
+from hipgraph.graph.tensor import Tensor
+
+
+def engines(args: Namespace) -> None:
+    """List every engine with its devices, or the reason why it is unavailable."""
+    found = hipgraph.runtime.discovery.engines()
+    if args.json:
+        records = [
+            {
+                "name": status.name,
+                "id": status.id,
+                "available": status.available,
+                "devices": [{"id": device.id, "name": device.name} for device in status.devices],
+                "reason": status.reason,
+            }
+            for status in found
+        ]
+        say(json.dumps(records, indent=2))
+        return
+    width = max((len(status.name) for status in found), default=0)
+    for status in found:
+        where = ", ".join(map(repr, status.devices)) if status.available else f"unavailable: {status.reason}"
+        say(f"{status.name:{width}}  {where}")
+
+
+def describe(args: Namespace) -> None:
+    """Print hipDNN's one-line description of a graph, then its inputs and outputs as the file has them."""
+    graph = load(args.file)
+    say(graph.describe())
+    for role, tensors in (("input ", graph.inputs), ("output", graph.outputs)):
+        for tensor in tensors:
+            say(f"{role} {_summary(tensor)}")
+
+
+def validate(args: Namespace) -> None:
+    """Check a graph against the rules of its ops."""
+    say(f"valid: {load(args.file).validate().describe()}")
+
+
+def convert(args: Namespace) -> None:
+    """Rewrite a graph as JSON or as binary."""
+    load(args.file).save(args.target)
+
+
+def _summary(tensor: Tensor) -> str:
+    form = "passed by value" if tensor.is_pass_by_value else f"dims {list(tensor.dim)}, strides {list(tensor.stride)}"
+    return f"{tensor.name!r} (uid {tensor.uid}): {tensor.data_type or 'no type'}, {form}"

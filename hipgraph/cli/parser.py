@@ -1,0 +1,74 @@
+"""The commands and their options."""
+
+import argparse
+import sys
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from hipgraph.cli import inspection, running
+from hipgraph.cli.terminal import say
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        say(f"{self.format_usage()}{self.prog}: error: {message}", sys.stderr)
+        sys.exit(2)
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """The options, with the function that carries them out as `command`."""
+    parser = _Parser("hipgraph", description="Inspects, converts, runs and times hipDNN graphs.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(function: Callable[[argparse.Namespace], int | None], source: str | None = "FILE") -> _Parser:
+        command = commands.add_parser(function.__name__, help=function.__doc__, description=function.__doc__)
+        command.set_defaults(command=function)
+        if source:
+            command.add_argument("file", metavar=source, help="a hipDNN graph, JSON or binary")
+        return command
+
+    add(inspection.engines, None).add_argument("--json", action="store_true", help="print them as JSON")
+    add(inspection.describe)
+    add(inspection.validate)
+    add(inspection.convert, "IN").add_argument("target", metavar="OUT", help="JSON if it ends in .json, else binary")
+
+    run, bench = add(running.run), add(running.bench)
+    for command in (run, bench):
+        option = command.add_argument
+        option("--engine", metavar="E", type=_names, help="an engine, or several with commas, in order of preference")
+        option("--device", metavar="D", help="an id from `hipgraph engines`")
+        option("--inputs", metavar="IN.npz", help="the inputs, by name or uid")
+        option(
+            "--input", metavar="KEY=FILE", type=_pair, action="append", default=[], help="one, as .npy or a raw dump"
+        )
+        option("--seed", metavar="N", type=_at_least(0), default=0, help="for the inputs that are drawn (default: 0)")
+        option("--explain", action="store_true", help="show who runs which nodes, as which kernels")
+    option = run.add_argument
+    option("--outputs", metavar="OUT.npz", help="save the outputs")
+    option(
+        "--expect", metavar="KEY=FILE", type=_pair, action="append", default=[], help="compare an output with a file"
+    )
+    option("--check", action="store_true", help="compare with the NumPy engine")
+    option("--against", metavar="E", type=_names, help="compare with another engine")
+    bench.add_argument("--repeats", metavar="N", type=_at_least(1), help="calls in each round (default: about 50 ms)")
+    return parser.parse_args(argv)
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
+def _pair(text: str) -> tuple[str, str]:
+    key, _, path = text.partition("=")
+    if not (key and path):
+        raise argparse.ArgumentTypeError(f"expected a tensor's name or uid, '=' and a file, got {text!r}")
+    return key, path
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"it must be at least {least}, got {text}")
+        return int(text)
+
+    return integer

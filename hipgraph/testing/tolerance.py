@@ -1,0 +1,209 @@
+"""How far each element of a result may lie from the reference's.
+
+A node's tolerance is its own rounding, which follows its types and the length of its sums, and what the
+tolerances of its inputs can do to it. The second is found by running the reference on nudged inputs. So an
+element that sits on a step (a comparison, a quantization, a tie in a pool) may fall either way, and no other.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from hipgraph import ops
+from hipgraph.plugin import DataType, NodeInfo
+from hipgraph.reference import evaluate
+from hipgraph.testing.rivals import Rivals
+
+Array = NDArray[Any]
+_limits: Any = ml_dtypes.finfo  # NumPy's own does not know bfloat16
+
+_ARITHMETIC_ULPS = 4  # what GPUs allow their float32 functions
+_STORAGE_ULPS = 2  # both sides round, and an engine may also round what it has folded
+_EXACT_MODES = {"ABS", "NEG", "CEIL", "FLOOR", "IDENTITY", "GEN_INDEX", "BINARY_SELECT", "MAX", "MIN"}
+_CONTRACTIONS = (ops.ConvolutionFwd, ops.Matmul)
+# Moving a whole input up, and then down, finds the most that these can change.
+_MONOTONE = (
+    ops.Pointwise,
+    ops.Quantize,
+    ops.Dequantize,
+    ops.ResampleFwd,
+    ops.BatchnormInference,
+    ops.BatchnormInferenceVarianceExt,
+)
+
+
+class Expected(NamedTuple):
+    value: Array
+    tolerance: Array  # absolute; it broadcasts to the value
+    rivals: Rivals | None = None  # for a pool's index
+
+    @classmethod
+    def exactly(cls, value: Array) -> "Expected":
+        return cls(value, np.zeros(()))
+
+
+def expect(node: NodeInfo, inputs: Mapping[str, Expected]) -> dict[str, Expected]:
+    """The reference's results by port, with their tolerances."""
+    values = evaluate(node, {port: given.value for port, given in inputs.items()})
+    with np.errstate(all="ignore"):
+        squares = dict(_inherited(node, _with_operand_rounding(node, inputs)))
+        results = {}
+        for port, value in values.items():
+            square = squares.get(port, 0) + _rounding(node, node.outputs[port].data_type, value) ** 2
+            results[port] = Expected(value, np.sqrt(_finite(square)))
+        if isinstance(node.op, ops.ResampleFwd) and "index" in results:
+            rivals = Rivals.find(node.op, *inputs["x"][:2], *results["y"][:2])
+            results["index"] = Expected(values["index"], rivals.contested * float(rivals.names.max()), rivals)
+        if isinstance(node.op, ops.MaxUnpool) and (contest := inputs["index"].rivals):
+            results["y"] = Expected(values["y"], results["y"].tolerance + _contested_cells(node, inputs["x"], contest))
+    return results
+
+
+def _is_exact(node: NodeInfo) -> bool:
+    match node.op:
+        case ops.Pointwise(mode=ops.PointwiseMode.RELU_FWD, relu_lower_clip_slope=0):
+            return True
+        case ops.Pointwise(mode=mode) if mode.is_predicate or mode.name in _EXACT_MODES:
+            return True
+        case ops.ResampleFwd(resample_mode=ops.ResampleMode.MAXPOOL):
+            return True
+        case ops.Reduction(mode=ops.ReductionMode.MIN | ops.ReductionMode.MAX | ops.ReductionMode.AMAX):
+            return True
+    return node.op.moves_data or not node.compute_data_type.is_float
+
+
+def _rounding(node: NodeInfo, data_type: DataType, value: Array) -> Array:
+    """The error of computing a result from exact inputs, and of storing it."""
+    is_exact = _is_exact(node)
+    sources = {t.data_type for t in node.inputs.values() if t.data_type.is_float} or {node.compute_data_type}
+    is_copy = is_exact and sources == {data_type} and _epsilon(node.compute_data_type) <= _epsilon(data_type)
+    if is_copy or not data_type.is_float:
+        return np.zeros(())
+    size = np.abs(_finite(value))
+    error = _STORAGE_ULPS * _epsilon(data_type) * size
+    if not is_exact:
+        # The typical size counts too, since a small result may be the difference of larger numbers.
+        error += (
+            _ARITHMETIC_ULPS * _epsilon(node.compute_data_type) * math.sqrt(_length(node)) * (size + _typical(size))
+        )
+    return np.asarray(error + float(_limits(data_type.numpy).smallest_subnormal) * (not is_exact or size > 0))
+
+
+def _length(node: NodeInfo) -> int:
+    """How many terms go into an element."""
+    match node.op:
+        case ops.ConvolutionFwd():
+            return math.prod(node.inputs["w"].dim[1:])
+        case ops.Matmul():
+            return node.inputs["a"].dim[-1]
+        case ops.ResampleFwd(window=window):
+            return math.prod(window)
+        case ops.Reduction():
+            return math.prod(node.inputs["in"].dim) // math.prod(node.outputs["out"].dim)
+        case ops.Layernorm():
+            return math.prod(node.inputs["scale"].dim)
+        case ops.Softmax(axis=axis):
+            return node.inputs["x"].dim[axis]
+    return 1
+
+
+def _with_operand_rounding(node: NodeInfo, inputs: Mapping[str, Expected]) -> Mapping[str, Expected]:
+    """Inexact arithmetic acts like an error in its first operand. That covers cancellation and steep functions."""
+    port = next(iter(node.op.inputs))
+    data_type, (value, tolerance, _) = node.inputs[port].data_type, inputs[port]
+    if _is_exact(node) or not data_type.is_float:
+        return inputs
+    relative = _ARITHMETIC_ULPS * _epsilon(node.compute_data_type)
+    may_be_constant = any(t.data is not None or t.is_virtual for t in node.inputs.values())
+    if isinstance(node.op, _CONTRACTIONS) and may_be_constant:  # folding a scale into weights rounds them again
+        relative = max(relative, _STORAGE_ULPS * _epsilon(data_type))
+    return {**inputs, port: Expected(value, np.hypot(tolerance, relative * _finite(value)))}
+
+
+def _inherited(node: NodeInfo, inputs: Mapping[str, Expected]) -> Iterator[tuple[str, Array]]:
+    """For each result, the square of what the inputs' tolerances can move it by. They count as independent."""
+    loose = {port: given.tolerance for port, given in inputs.items() if given.tolerance.any() and not given.rivals}
+    if isinstance(node.op, ops.Pointwise):
+        loose |= {port: given.tolerance for port, given in inputs.items() if given.rivals}
+    if not loose:
+        return
+    wide = _in_doubles(node)
+    values = {
+        port: given.value.astype(np.float64) if node.inputs[port].data_type.is_float else given.value
+        for port, given in inputs.items()
+    }
+    if isinstance(node.op, _CONTRACTIONS):
+        output = node.op.outputs[0]
+        wide = replace(wide, compute_data_type=DataType.DOUBLE)
+        wide = replace(wide, outputs={output: replace(node.outputs[output], data_type=DataType.DOUBLE)})
+        squares = {port: _finite(value) ** 2 for port, value in values.items()}
+        parts = ({**squares, port: np.broadcast_to(t**2, squares[port].shape)} for port, t in loose.items())
+        square = sum(evaluate(wide, part)[output] for part in parts)
+        yield output, np.asarray(square if node.outputs[output].data_type.is_float else np.ceil(np.sqrt(square)) ** 2)
+        return
+    is_monotone = node.op.moves_data or isinstance(node.op, _MONOTONE)
+    centre = evaluate(wide, values)
+    totals = dict.fromkeys(centre, np.zeros(()))
+    for port, tolerance in loose.items():
+        directions: list[Any] = [1, -1]
+        if not is_monotone:
+            shape = values[port].shape
+            directions += [np.where(values[port] < 0, -1, 1), np.random.default_rng(0).choice((-1, 1), shape)]
+        moves = dict.fromkeys(centre, np.zeros(()))
+        for direction in directions:
+            nudged = evaluate(wide, {**values, port: _nudged(values[port], direction * tolerance)})
+            moves = {p: np.maximum(move, np.abs(_finite(_wide(nudged[p]) - centre[p]))) for p, move in moves.items()}
+        for output, move in moves.items():
+            # Where many inputs mix, a few directions may all happen to cancel at some element.
+            totals[output] = totals[output] + (move if is_monotone else np.maximum(move, _typical(move))) ** 2
+    yield from totals.items()
+
+
+def _contested_cells(node: NodeInfo, x: Expected, rivals: Rivals) -> Array:
+    """An unpool may put its value in any cell that could have won the pool, or leave that cell to another."""
+    wide, size = _in_doubles(node), 2 * (np.abs(_finite(x.value)) + x.tolerance)
+    wide = replace(wide, outputs={"y": replace(node.outputs["y"], data_type=DataType.DOUBLE)})
+    cells = np.zeros(())
+    for name, could_win in zip(rivals.names, rivals.could_win, strict=True):
+        ports = {"x": size * (could_win & rivals.contested), "index": np.broadcast_to(name, size.shape)}
+        cells = np.maximum(cells, evaluate(wide, ports)["y"])
+    return cells
+
+
+def _in_doubles(node: NodeInfo) -> NodeInfo:
+    """The node with no rounding of its floats, which would swallow a nudge."""
+    inputs, outputs = (
+        {port: replace(t, data_type=DataType.DOUBLE) if t.data_type.is_float else t for port, t in side.items()}
+        for side in (node.inputs, node.outputs)
+    )
+    compute = DataType.DOUBLE if node.compute_data_type.is_float else node.compute_data_type
+    return replace(node, inputs=inputs, outputs=outputs, compute_data_type=compute)
+
+
+def _nudged(value: Array, step: Array) -> Array:
+    if value.dtype.kind == "f":
+        return np.asarray(value + step)
+    low, high = (0, 1) if value.dtype.kind == "b" else (np.iinfo(value.dtype).min, np.iinfo(value.dtype).max)
+    return np.where(step == 0, value, np.clip(value + np.round(step), low, high).astype(value.dtype))
+
+
+def _epsilon(data_type: DataType) -> float:
+    return float(_limits(data_type.numpy).eps) if data_type.is_float else 0.0
+
+
+def _wide(value: Array) -> Array:
+    return np.asarray(value, np.float64)
+
+
+def _finite(value: Array) -> Array:
+    """In doubles, with 0 for what is not a number: infinity and NaN earn no tolerance."""
+    return np.nan_to_num(_wide(value), nan=0, posinf=0, neginf=0)
+
+
+def _typical(size: Array) -> float:
+    return math.sqrt(np.mean(size**2))
