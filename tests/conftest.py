@@ -1,16 +1,34 @@
 """Fixtures, and the rule that turns skips into failures.
 
 A test that lacks something calls `need`. HIPGRAPH_REQUIRE lists the needs that must be met:
-"tools" (all that works without a GPU) and "gpu".
+"tools" (all that works without a GPU) and "gpu". With "tools", any skip of a test that is not marked `gpu`
+fails; with "gpu", any skip of one that is.
 """
 
 import os
 from pathlib import Path
 
 import pytest
-from needs import need
+from needs import is_required, need
 
 import hipgraph as hg
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return fail_if_required((yield), "gpu" if item.get_closest_marker("gpu") else "tools")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    """A module that skips itself whole hides its markers, so it may hold either kind of test."""
+    return fail_if_required(fail_if_required((yield), "tools"), "gpu")
+
+
+def fail_if_required(report, kind):
+    if report.skipped and not hasattr(report, "wasxfail") and is_required(kind):
+        report.outcome, report.longrepr = "failed", f"{report.longrepr[2]} (HIPGRAPH_REQUIRE={kind} allows no skip)"
+    return report
 
 
 @pytest.fixture(params=["numpy", "opencl", pytest.param("cupy", marks=pytest.mark.gpu)])

@@ -7,10 +7,13 @@ import os
 import pytest
 
 
+def is_required(kind):
+    return kind in os.environ.get("HIPGRAPH_REQUIRE", "").split(",")
+
+
 def need(is_met, reason, kind="tools"):
     if not is_met:
-        required = kind in os.environ.get("HIPGRAPH_REQUIRE", "").split(",")
-        (pytest.fail if required else pytest.skip)(reason)
+        (pytest.fail if is_required(kind) else pytest.skip)(reason)
 
 
 def need_module(name, kind="tools"):

@@ -31,6 +31,8 @@ RENAMES = [
 
 @pytest.fixture(scope="module")
 def weights_file():
+    need_module("torch")  # before a download that would be in vain
+    need_module("transformers")
     if path := os.environ.get("HIPGRAPH_RESNET_WEIGHTS"):
         return path
     try:
