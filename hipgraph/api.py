@@ -37,9 +37,7 @@ class Graph(GraphBuilder):
         self, array: Any, *, name: str = "", uid: int | None = None, quantization: Quantization | None = None
     ) -> Tensor:
         """A snapshot of `array`, which engines may fold and repack. Weights that change are inputs."""
-        if isinstance(array, np.generic | np.ndarray) and not array.ndim:
-            array = np.reshape(array, 1)
-        data = arrays.snapshot(array)
+        data = arrays.snapshot(np.asarray(array) if isinstance(array, np.generic) else array)
         tensor = self.tensor_like(data, name=name, uid=uid, quantization=quantization)
         tensor.data, tensor.example_device = data, None
         return tensor

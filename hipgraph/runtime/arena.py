@@ -1,6 +1,6 @@
 """Lays tensors with known lifetimes into one block."""
 
-from bisect import bisect
+from bisect import bisect_left, insort
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,39 +18,50 @@ def plan_arena(uses: Sequence[Sequence[TensorInfo]]) -> Arena:
     """`uses` lists the tensors that each step touches. Two share bytes only if their lifetimes are apart."""
     last_use = {tensor: step for step, tensors in enumerate(uses) for tensor in tensors}
     offsets: dict[TensorInfo, int] = {}
-    holes: list[tuple[int, int]] = []  # (start, end), in order, none touching another
-    top = 0
+    block = _Block()
     for step, tensors in enumerate(uses):
         for tensor in sorted(tensors, key=_room, reverse=True):
             if tensor not in offsets:
-                offsets[tensor] = _take(holes, _room(tensor), top)
-                top = max(top, offsets[tensor] + _room(tensor))
+                offsets[tensor] = block.take(_room(tensor))
         for tensor in dict.fromkeys(tensors):
             if last_use[tensor] == step:
-                _release(holes, offsets[tensor], offsets[tensor] + _room(tensor))
-    return Arena(offsets, top)
+                block.release(offsets[tensor], offsets[tensor] + _room(tensor))
+    return Arena(offsets, block.top)
 
 
 def _room(tensor: TensorInfo) -> int:
-    return -(-tensor.nbytes // ALIGNMENT) * ALIGNMENT
+    return max(-(-tensor.nbytes // ALIGNMENT), 1) * ALIGNMENT
 
 
-def _take(holes: list[tuple[int, int]], nbytes: int, top: int) -> int:
-    """The start of the tightest hole that fits. If none does, the block grows at its end."""
-    fits = [(end - start, place) for place, (start, end) in enumerate(holes) if end - start >= nbytes]
-    if not fits:
-        return holes.pop()[0] if holes and holes[-1][1] == top else top
-    size, place = min(fits)
-    start, end = holes[place]
-    holes[place : place + 1] = [(start + nbytes, end)] if size > nbytes else []
-    return start
+class _Block:
+    """A best-fit allocator. Holes never touch, and are found by start, end or size with no scan."""
 
+    def __init__(self) -> None:
+        self.top = 0
+        self._end_of: dict[int, int] = {}
+        self._start_of: dict[int, int] = {}
+        self._by_size: list[tuple[int, int]] = []  # (size, start), in order
 
-def _release(holes: list[tuple[int, int]], start: int, end: int) -> None:
-    place = bisect(holes, (start, end))
-    if place < len(holes) and holes[place][0] == end:
-        end = holes.pop(place)[1]
-    if place and holes[place - 1][1] == start:
-        place -= 1
-        start = holes.pop(place)[0]
-    holes.insert(place, (start, end))
+    def take(self, nbytes: int) -> int:
+        """The start of the tightest hole that fits. If none does, the block grows at its end."""
+        place = bisect_left(self._by_size, (nbytes, 0))
+        start = self._by_size[place][1] if place < len(self._by_size) else self._start_of.get(self.top, self.top)
+        if start in self._end_of and (end := self._fill(start)) > start + nbytes:
+            self.release(start + nbytes, end)
+        self.top = max(self.top, start + nbytes)
+        return start
+
+    def release(self, start: int, end: int) -> None:
+        if end in self._end_of:
+            end = self._fill(end)
+        if start in self._start_of:
+            start = self._start_of[start]
+            self._fill(start)
+        self._end_of[start], self._start_of[end] = end, start
+        insort(self._by_size, (end - start, start))
+
+    def _fill(self, start: int) -> int:
+        """Forgets the hole at `start`, and returns its end."""
+        end = self._end_of.pop(start)
+        del self._start_of[end], self._by_size[bisect_left(self._by_size, (end - start, start))]
+        return end

@@ -2,12 +2,13 @@
 
 import sys
 from contextlib import nullcontext
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hipgraph.errors import ExecutionError, HipgraphError
+from hipgraph.errors import ExecutionError, HipgraphError, InvalidGraphError
 from hipgraph.graph import layout
 from hipgraph.graph.layout import Shape
 from hipgraph.plugin import HOST, ArrayForm, ArrayKind, DataType, Memory, Stream, TensorInfo, raw_bytes
@@ -24,16 +25,15 @@ def bad_argument(message: str) -> ExecutionError:
 
 class NumpyArrays(ArrayKind):
     def claims(self, array: object) -> bool:
-        return isinstance(array, np.ndarray) and type(array).__name__ != "MaskedArray"
+        is_masked = "numpy.ma" in sys.modules and isinstance(array, np.ma.MaskedArray)  # its mask would be ignored
+        return isinstance(array, np.ndarray) and not is_masked
 
     def inspect(self, array: NDArray[Any]) -> tuple[ArrayForm, int, Memory]:
         array = np.asarray(array)
-        form = (HOST.id, array.dtype, array.shape, array.strides, array.flags.writeable)
-        return (
-            form,
-            address_of(raw_bytes(array) if array.size and min(array.strides, default=0) < 0 else array),
-            array,
-        )
+        flags, strides = array.flags, array.strides
+        is_reversed = not flags.c_contiguous and min(strides) < 0
+        address = address_of(raw_bytes(array) if is_reversed else array)
+        return (HOST.id, array.dtype, array.shape, strides, flags.writeable), address, array
 
     def empty(self, tensor: TensorInfo, like: Any, stream: Stream) -> NDArray[Any]:
         return HOST.empty(tensor)
@@ -41,8 +41,15 @@ class NumpyArrays(ArrayKind):
     def adopt(self, array: Any, device: str, stream: Stream) -> Any:
         if device != HOST.id:
             return None
-        # DLPack cannot carry ml_dtypes' types into NumPy, but the libraries that use them convert directly.
-        return np.asarray(array) if hasattr(array, "__array__") else np.from_dlpack(array)
+        try:
+            return np.from_dlpack(array)
+        except (BufferError, RuntimeError):
+            if not hasattr(array, "__array__"):
+                raise
+        # DLPack cannot carry ml_dtypes' types into NumPy. A direct conversion can, but it may copy and so lose writes.
+        converted = np.asarray(array).view()
+        converted.flags.writeable = False
+        return converted
 
 
 class TorchTensors(ArrayKind):
@@ -58,9 +65,11 @@ class TorchTensors(ArrayKind):
         address = memory = array.data_ptr()
         if array.is_cuda:
             device = f"{'rocm' if torch.version.hip else 'cuda'}:{array.get_device()}"
-        elif (device := str(array.device)) == HOST.id:
-            same_width = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[array.element_size()]
-            memory = array.detach().view(same_width).numpy().view(DataType.parse(array.dtype).numpy)
+        elif array.is_cpu:
+            carrier, dtype = _host_types(array.dtype)
+            device, memory = HOST.id, array.view(carrier).numpy().view(dtype)
+        else:
+            device = str(array.device)
         return (device, array.dtype, tuple(array.shape), array.stride(), True), address, memory
 
     def empty(self, tensor: TensorInfo, like: Any, stream: Stream) -> Any:
@@ -74,11 +83,24 @@ class TorchTensors(ArrayKind):
                 cuda.ExternalStream(stream, like.device) if stream else cuda.default_stream(like.device)
             )
         with scope:
-            dtype = getattr(torch, tensor.data_type.numpy.name)
-            return torch.empty_strided(tensor.dim, tensor.stride, dtype=dtype, device=like.device)
+            return torch.empty_strided(
+                tensor.dim, tensor.stride, dtype=_torch_type(tensor.data_type), device=like.device
+            )
 
     def current_stream(self, array: Any) -> Stream:
         return sys.modules["torch"]._C._cuda_getCurrentRawStream(array.get_device()) if array.is_cuda else None
+
+
+@cache
+def _torch_type(data_type: DataType) -> Any:
+    return getattr(sys.modules["torch"], data_type.numpy.name)
+
+
+@cache
+def _host_types(torch_type: Any) -> tuple[Any, np.dtype[Any]]:
+    """An integer type of the same width, which NumPy can take and autograd ignores, and the type that it stands for."""
+    dtype = DataType.parse(torch_type).numpy
+    return getattr(sys.modules["torch"], f"int{8 * dtype.itemsize}"), dtype
 
 
 NUMPY = NumpyArrays()
@@ -138,6 +160,9 @@ def describe(array: Any) -> tuple[str, TensorInfo]:
 def snapshot(array: Any) -> NDArray[Any]:
     """A dense, read-only copy on the host, in the axis order of the original."""
     device_id, tensor = describe(array)
+    tensor = tensor if tensor.dim else TensorInfo((1,), (1,), tensor.data_type)  # graphs have no rank 0
+    if 0 in tensor.dim:
+        raise InvalidGraphError(f"a constant needs at least one element, but its dims are {tensor.dim}")
     kind, array = native(array)
     memory = kind.inspect(array)[2]
     if device_id != HOST.id:

@@ -29,7 +29,7 @@ class EngineStatus:
         return self.reason is None
 
 
-def describe_failure(error: Exception) -> str:
+def describe_failure(error: BaseException) -> str:
     return str(error) if isinstance(error, HipgraphError) else f"{type(error).__name__}: {error}"
 
 
@@ -40,20 +40,22 @@ class Registry:
         self.failures: dict[str, str] = {}  # by provider
         self._devices: dict[str, Device] = {HOST.id: HOST}
 
-    def add(self, provider: Any, name: str) -> list[Engine]:
+    def add(self, provider: Any, name: str) -> tuple[list[Engine], list[ArrayKind]]:
         manager = pluggy.PluginManager("hipgraph")
         manager.add_hookspecs(hooks)
         manager.register(provider, name)
         manager.check_pending()
         engines = [engine for found in manager.hook.hipgraph_engines() for engine in found]
         kinds = [kind for found in manager.hook.hipgraph_array_kinds() for kind in found]
+        if not (engines or kinds):
+            raise HipgraphError("it offers no engine; mark its hipgraph_engines with @hookimpl", "PLUGIN_ERROR")
         names = [*self.engines, *(engine.name for engine in engines)]
         for engine in engines:
             if names.count(engine.name) > 1:
                 raise HipgraphError(f"an engine named {engine.name!r} is already registered", "PLUGIN_ERROR")
         self.engines.update({engine.name: engine for engine in engines})
         self.array_kinds += kinds
-        return engines
+        return engines, kinds
 
     def status(self, name: str) -> EngineStatus:
         """Opens the engine's devices. They are asked for each time, since a fork may take them away."""
@@ -100,7 +102,7 @@ def _discover() -> Registry:
             continue
         try:
             found.add(entry.load(), entry.name)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             found.failures[entry.name] = f"its provider failed to load: {describe_failure(error)}"
     return found
 
@@ -117,12 +119,14 @@ def engines() -> list[EngineStatus]:
 def provider_registered(provider: Any) -> Iterator[None]:
     """Offers the engines of a provider that is not installed, inside a `with` block."""
     found = registry()
-    added = found.add(provider, repr(provider))
+    added, kinds = found.add(provider, repr(provider))
     try:
         yield
     finally:
         opened = {device.id for engine in added for device in found.status(engine.name).devices}
         for engine in added:
             del found.engines[engine.name]
+        for kind in kinds:
+            found.array_kinds.remove(kind)
         for device_id in opened - {HOST.id}:
             del found._devices[device_id]

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from hipgraph.errors import ExecutionError, InvalidGraphError
 from hipgraph.graph import layout
-from hipgraph.graph.layout import Shape
+from hipgraph.graph.layout import Dims, Shape
+from hipgraph.graph.node import Node
 from hipgraph.graph.structure import GraphStructure
 from hipgraph.graph.tensor import Tensor
 from hipgraph.graph.validation import infer_shapes
@@ -24,7 +26,7 @@ def check_override(declared: TensorInfo, shape: Shape) -> Shape:
         problem = f"each dim must be positive and at most the declared {declared.dim}"
     else:
         axes = list(zip(shape.dim, shape.stride, declared.stride, strict=True))
-        shape = Shape(shape.dim, tuple(stride if d > 1 else regular for d, stride, regular in axes))
+        shape = _regular(shape, declared.shape)
         orders = [[a for a in layout.axis_order(s) if shape.dim[a] > 1] for s in (shape.stride, declared.stride)]
         if any(stride != regular and min(stride, regular) < 1 for d, stride, regular in axes if d > 1):
             problem = "a stride that changes must be positive"
@@ -40,24 +42,25 @@ def check_override(declared: TensorInfo, shape: Shape) -> Shape:
     return shape
 
 
+def _regular(shape: Shape, declared: Shape) -> Shape:
+    """Size-1 axes keep their declared strides, so that no kernel is rebuilt for a stride that means nothing."""
+    axes = zip(shape.dim, shape.stride, declared.stride, strict=True)
+    return Shape(shape.dim, tuple(stride if d > 1 else regular for d, stride, regular in axes))
+
+
 class Reshaper:
     """Runs the shape rules again on a private copy of a validated graph."""
 
     def __init__(self, graph: GraphStructure) -> None:
         self._graph = graph.copy()
         self._limits = {tensor: tensor.shape for tensor in self._graph.tensors}
-        self._chosen: set[Tensor] = set()  # results whose dims the user chose, since no rule gives them
+        self._ruled: dict[Tensor, Dims] = {}  # what the rules alone give at the limits; the user chose any other dim
         for node in self._graph.nodes:
             node.op = node.op.settled(node)
+            with suppress(InvalidGraphError):
+                self._ruled |= _ruled_dims(node)
             for tensor in node.outputs.values():
-                tensor.declared.data_type, tensor.declared.dim = tensor.data_type, ()
-            try:
-                infer_shapes(node)
-                self._chosen.update(t for t in node.outputs.values() if t.dim != self._limits[t].dim)
-            except InvalidGraphError:
-                self._chosen.update(node.outputs.values())
-            for tensor in node.outputs.values():
-                tensor.declared.dim = self._limits[tensor].dim
+                tensor.declared.data_type, tensor.declared.dim = tensor.data_type, self._limits[tensor].dim
 
     def view(self, given: Mapping[int | None, Shape]) -> GraphView:
         """The graph with the `given` tensors, by uid, reshaped. Virtual tensors keep their strides."""
@@ -66,30 +69,37 @@ class Reshaper:
                 tensor.declared.dim, tensor.declared.stride = given.get(tensor.uid, limit)
         try:
             for node in self._graph.nodes:
+                ruled = _ruled_dims(node) if self._ruled.keys() >= set(node.outputs.values()) else {}
                 for tensor in node.outputs.values():
-                    default = self._limits[tensor].dim if tensor in self._chosen else ()
-                    tensor.declared.dim = given[tensor.uid].dim if tensor.uid in given else default
-                infer_shapes(node)
-                for tensor in node.outputs.values():
-                    self._restride(tensor, given.get(tensor.uid))
+                    shape = self._shape(tensor, ruled.get(tensor, ()), given.get(tensor.uid))
+                    tensor.declared.dim, tensor.declared.stride = shape
             return GraphView.of(self._graph).pruned()
         except InvalidGraphError as error:
             raise ExecutionError(f"the overridden shapes do not fit together: {error}", error.status) from None
 
-    def _restride(self, tensor: Tensor, given: Shape | None) -> None:
+    def _shape(self, tensor: Tensor, ruled: Dims, given: Shape | None) -> Shape:
+        """A result's dims follow the rules, except those that the user chose, which only `given` changes."""
         limit = self._limits[tensor]
-        if any(d > most for d, most in zip(tensor.dim, limit.dim, strict=True)):
-            raise InvalidGraphError(f"tensor {tensor} would grow from {limit.dim} to {tensor.dim}")
-        if tensor not in self._chosen and given and given.dim != self._natural_dim(tensor):
-            raise InvalidGraphError(f"tensor {tensor} is given as {given.dim}, but the inputs give {tensor.dim}")
-        keeps_strides = tensor.is_virtual or tensor.dim == limit.dim
-        tensor.declared.stride = (given or (limit if keeps_strides else layout.like(limit, tensor.dim))).stride
+        dim = (given or limit).dim
+        if len(ruled) == len(dim):
+            axes = zip(ruled, dim, self._ruled[tensor], limit.dim, strict=True)
+            dim = tuple(now if before == most else chosen for now, chosen, before, most in axes)
+        if any(d > most for d, most in zip(dim, limit.dim, strict=True)):
+            raise InvalidGraphError(f"tensor {tensor} would grow from {limit.dim} to {dim}")
+        if given and given.dim != dim:
+            raise InvalidGraphError(f"tensor {tensor} is given as {given.dim}, but the inputs give {dim}")
+        if given:
+            return given
+        # Only a positive stride can be a launch argument.
+        keeps_strides = tensor.is_virtual or dim == limit.dim or min(limit.stride) < 1
+        return Shape(dim, limit.stride) if keeps_strides else _regular(layout.like(limit, dim), limit)
 
-    def _natural_dim(self, tensor: Tensor) -> layout.Dims:
-        assert tensor.producer
+
+def _ruled_dims(node: Node) -> dict[Tensor, Dims]:
+    for tensor in node.outputs.values():
         tensor.declared.dim = ()
-        infer_shapes(tensor.producer)
-        return tensor.dim
+    infer_shapes(node)
+    return {tensor: tensor.dim for tensor in node.outputs.values()}
 
 
 class SizePattern:

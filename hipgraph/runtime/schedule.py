@@ -94,6 +94,7 @@ class Schedule:
             for holder in {holder for holder, _ in loose}:
                 uses[holder].append([tensor for other, tensor in loose if other is holder])
         self.arenas = {holder: plan_arena(steps) for holder, steps in uses.items()}
+        self.workspace_size = self.arenas[device].nbytes if device in self.arenas else 0
         self._idle: dict[Hashable, list[Context]] = {}
         self._lock = threading.Lock()
         self.is_captured = False  # a caller's captured graph points into this schedule's memory
@@ -105,9 +106,9 @@ class Schedule:
         stream: Stream,
         workspace: tuple[int, Memory] | None = None,
     ) -> None:
-        timeline = self.device.timeline(stream)
-        key = (timeline, workspace and workspace[0])
+        """`workspace` is the address and the handle of a block to use as the arena of `device`."""
         try:
+            key = (self.device.timeline(stream), workspace and workspace[0])
             try:
                 idle = self._idle[key]
                 context = idle.pop()
@@ -123,6 +124,7 @@ class Schedule:
         idle.append(context)
 
     def _pool(self, key: tuple[Hashable, int | None]) -> list[Context]:
+        """The idle contexts for a timeline and workspace. Old pools go, unless a caller's capture needs them."""
         with self._lock:
             self.is_captured |= self.device.is_recording(key[0])
             live: list[Any] = list(self._idle)

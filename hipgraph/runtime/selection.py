@@ -26,6 +26,11 @@ class Assignment:
         """Where the caller's arrays may live, beside the host."""
         return {candidate.device.id: candidate.device for tier in self.tiers for candidate in tier}
 
+    def note_refusals(self, other: "Assignment") -> None:
+        """Keeps the reasons why another device was passed over, for `Plan.explain`."""
+        for node, answers in other.answers.items():
+            self.answers[node] |= {candidate: answer for candidate, answer in answers.items() if not answer}
+
 
 def assign(graph: GraphView, tiers: Tiers) -> Assignment:
     """Gives each node that some candidate accepts to the best one."""
@@ -54,43 +59,52 @@ def select(
     preferred: str | int | None,
     example_device: str | None,
 ) -> Assignment:
-    if device is not None and not registry().on_device(device):
+    if device is not None and not (isinstance(device, str) and registry().on_device(device)):
         known = ", ".join(dict.fromkeys(d.id for status in engines() for d in status.devices))
-        raise NotSupportedError(f"no engine has a device {device!r}; the devices are {known}")
+        raise NotSupportedError("\n".join([f"no engine has a device {device!r}; the devices are {known}", *_absent()]))
     if engine is not None:
-        names = [engine] if isinstance(engine, str) else list(engine)
-        return require_covered(graph, assign(graph, _named(names, device, example_device)))
+        return require_covered(graph, assign(graph, _named(engine, device, example_device)))
     home = device or example_device
     if home and not registry().on_device(home):
-        reasons = "".join(f"\n  {s.name}: {s.reason}" for s in engines() if s.reason)
-        raise NotSupportedError(f"the example arrays are on {home}, where no engine runs{reasons}")
-    attempts = []
-    for device_id in [home] if home else _default_devices():
-        attempts.append(assign(graph, [[Candidate(*pair) for pair in registry().on_device(device_id)]]))
-        if _covers(graph, attempts[-1]):
-            attempts = attempts[-1:]
-            break
-    if preferred is not None:
-        for position, attempt in enumerate(attempts):
-            attempts[position] = _with_preference(graph, attempt, preferred)
-    return require_covered(graph, next((a for a in attempts if _covers(graph, a)), attempts[0]))
+        raise NotSupportedError("\n".join([f"the example arrays are on {home}, where no engine runs", *_absent()]))
+    attempts = _attempts(graph, [home] if home else _default_devices())
+    return require_covered(graph, attempts[0] if preferred is None else _with_preference(graph, attempts, preferred))
 
 
 def require_covered(graph: GraphView, assignment: Assignment) -> Assignment:
     node = next((node for node in graph.nodes if node not in assignment.owners), None)
     if node is None:
         return assignment
+    allowed = list(dict.fromkeys(candidate.engine.name for tier in assignment.tiers for candidate in tier))
+    others = [_candidate(s.name, s.devices) for s in engines() if s.available and s.name not in allowed]
+    answers = {candidate: ask(candidate, node, graph) for candidate in others}
+    willing = sorted((candidate for candidate in others if answers[candidate]), key=lambda c: -(answers[c].rank or 0))
+    answers = assignment.answers[node] | {candidate: answer for candidate, answer in answers.items() if not answer}
     lines = [f"no allowed engine runs {node}:"]
-    for candidate, answer in assignment.answers[node].items():
+    for candidate, answer in answers.items():
         lines.append(f"  {candidate}: {answer.reason or 'it runs the node only in a group that another engine split'}")
-    tried = [candidate.engine.name for candidate in assignment.answers[node]]
-    for status in engines():
-        if status.name not in tried and any(
-            ask(Candidate(registry().engines[status.name], device), node, graph) for device in status.devices
-        ):
-            lines.append(f"build(engine={[*tried, status.name]!r}) would allow {status.name} to run it")
-            break
+    lines += _absent()
+    if willing:
+        name = willing[0].engine.name
+        lines.append(f"build(engine={[*allowed, name]!r}) would allow {name} to run it")
     raise NotSupportedError("\n".join(lines))
+
+
+def _absent() -> list[str]:
+    return [f"  {status.name} is unavailable: {status.reason}" for status in engines() if status.reason]
+
+
+def _attempts(graph: GraphView, device_ids: Sequence[str]) -> list[Assignment]:
+    """The assignment on the first device that covers the graph, or else those on every device."""
+    attempts: list[Assignment] = []
+    for device_id in device_ids:
+        attempt = assign(graph, [[Candidate(*pair) for pair in registry().on_device(device_id)]])
+        if _covers(graph, attempt):
+            for earlier in attempts:
+                attempt.note_refusals(earlier)
+            return [attempt]
+        attempts.append(attempt)
+    return attempts
 
 
 def _covers(graph: GraphView, assignment: Assignment) -> bool:
@@ -108,9 +122,10 @@ def _candidate(name: str, devices: Sequence[Device], *wishes: str | None) -> Can
     return Candidate(registry().engines[name], next(wished, devices[0]))
 
 
-def _named(names: Sequence[str], device: str | None, example_device: str | None) -> Tiers:
-    if not names:
-        raise NotSupportedError("engine=[] allows no engine")
+def _named(engine: str | Sequence[str], device: str | None, example_device: str | None) -> Tiers:
+    names = [engine] if isinstance(engine, str) else engine
+    if not (isinstance(names, Sequence) and names and all(isinstance(name, str) for name in names)):
+        raise NotSupportedError(f"engine= takes a name or a list of at least one, got {engine!r}", "BAD_PARAM")
     candidates = []
     for name in names:
         status = registry().status(name)
@@ -122,25 +137,30 @@ def _named(names: Sequence[str], device: str | None, example_device: str | None)
     return [[candidate] for candidate in candidates]
 
 
-def _with_preference(graph: GraphView, plain: Assignment, preferred: str | int) -> Assignment:
-    known = registry()
-    by_id = {engine_id(name): name for name in (*known.failures, *known.engines)}
-    number = parse_engine_id(preferred) if isinstance(preferred, str) else preferred
-    name = by_id.get(number, preferred if isinstance(preferred, str) else f"0x{number % 2**64:016X}")
-    status = known.status(name)
+def _with_preference(graph: GraphView, attempts: Sequence[Assignment], preferred: str | int) -> Assignment:
+    name = _name_of(preferred)
+    status = registry().status(name)
     if status.reason:
         _warn(f"the preferred engine {name!r} is unavailable: {status.reason}")
-        return plain
-    favourite = _candidate(name, status.devices, *plain.devices)
-    result = assign(graph, [[favourite], *plain.tiers])
-    if favourite not in result.owners.values():
-        first = graph.nodes[0]
-        _warn(f"the preferred engine {name!r} takes no node; for {first}, {result.answers[first][favourite].reason}")
-        return plain
+        return attempts[0]
+    options = [assign(graph, [[_candidate(name, status.devices, *a.devices)], *a.tiers]) for a in attempts]
+    result = next((option for option in options if _covers(graph, option)), options[0])
+    favourite, first = result.tiers[0][0], graph.nodes[0]
     devices = sorted({owner.device.id for owner in result.owners.values()})
-    if len(devices) > 1:
+    result.note_refusals(attempts[0])
+    if favourite not in result.owners.values():
+        _warn(f"the preferred engine {name!r} takes no node; for {first}, {result.answers[first][favourite].reason}")
+    elif len(devices) > 1:
         _warn(f"the preferred engine {name!r} takes only some nodes, so data is copied between {' and '.join(devices)}")
     return result
+
+
+def _name_of(preferred: str | int) -> str:
+    """As in hipDNN, text is a known name, or else a number, or else an unknown name."""
+    by_id = {engine_id(name): name for name in (*registry().failures, *registry().engines)}
+    if isinstance(preferred, str):
+        return preferred if preferred in by_id.values() else by_id.get(parse_engine_id(preferred), preferred)
+    return by_id.get(preferred, f"0x{preferred % 2**64:016X}")
 
 
 def _warn(message: str) -> None:

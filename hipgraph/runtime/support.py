@@ -18,18 +18,20 @@ class Candidate(NamedTuple):
 def ask(candidate: Candidate, node: NodeInfo, graph: GraphView) -> Support:
     """Checks the attribute type first, then the tensors, and only then asks the engine."""
     engine = candidate.engine
-    if type(node.op) not in engine.attribute_types:
-        return Support.no(f"it does not know {type(node.op).__name__} nodes")
-    for tensor in node.tensors:
-        if tensor.data_type not in engine.data_types and tensor.value is None:
-            return Support.no(f"it does not take {tensor.data_type}, the type of {tensor}")
     try:
+        if type(node.op) not in engine.attribute_types:
+            return Support.no(f"it does not know {type(node.op).__name__} nodes")
+        for tensor in node.tensors:
+            if tensor.data_type not in engine.data_types and tensor.value is None:
+                return Support.no(f"it does not take {tensor.data_type}, the type of {tensor}")
+        if reason := _obstacle(node):
+            return Support.no(reason)
         answer = engine.support(node, graph, candidate.device)
         if not isinstance(answer, Support):
             raise TypeError(f"support() returned {answer!r}, not a Support")
+        reason = next(filter(None, map(_obstacle, answer.group)), None)
     except Exception as error:
         return Support.no(f"it failed when asked: {describe_failure(error)}")
-    reason = next(filter(None, map(_obstacle, (node, *answer.group))), None)
     return Support.no(reason) if reason else answer
 
 

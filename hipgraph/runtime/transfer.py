@@ -35,6 +35,6 @@ def transfer_into_view(
         transfer(tensor, source, target)
         return
     merged = (HOST, HOST.empty(tensor), None)
-    transfer(tensor, target, merged)
+    target[0].download(target[1], raw_bytes(merged[1]), target[2])
     transfer(tensor, source, merged)
     transfer(tensor, merged, target)

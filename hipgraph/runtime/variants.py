@@ -17,6 +17,7 @@ from hipgraph.runtime.selection import Assignment, assign, require_covered
 
 K = TypeVar("K")
 V = TypeVar("V")
+MAX_BUILDS = 16
 
 
 class Recent(dict[Hashable, V], Generic[V]):
@@ -32,7 +33,7 @@ class Recent(dict[Hashable, V], Generic[V]):
         return value
 
 
-@dataclass
+@dataclass(eq=False)
 class Variant:
     graph: GraphView
     parts: list[Part]
@@ -44,14 +45,17 @@ class Variants:
     def __init__(self, graph: GraphStructure, view: GraphView, assignment: Assignment, uids: Sequence[int]) -> None:
         """`uids` are those of the caller's tensors, in slot order."""
         self.lock = threading.RLock()
-        self.declared, self.assignment, self._uids = view, assignment, uids
-        owners = list(dict.fromkeys(assignment.owners[node] for node in view.nodes))
-        self.device = next((owner.device for owner in owners if owner.device is not HOST), HOST)
-        self._is_generic = all(o.engine.takes_size_arguments and o.device is self.device for o in owners)
+        self.declared, self.assignment, self.uids = view, assignment, uids
+        devices = (assignment.owners[node].device for node in view.nodes)
+        self.device = next((device for device in devices if device is not HOST), HOST)
         self._reshaper = Reshaper(graph) if graph.is_override_shape_enabled else None
         self._pattern = SizePattern.of(view, *self._smaller_batch(graph)) if self._reshaper else None
-        self._built: Recent[Variant] = Recent(8)
-        self.first = self.variant(view, frozenset())
+        self._built: Recent[Variant] = Recent(MAX_BUILDS)
+        self.first = self._build(view, frozenset())
+
+    @property
+    def kept(self) -> set[Variant]:
+        return {self.first, *self._built.values()}
 
     @property
     def allows_overrides(self) -> bool:
@@ -66,12 +70,20 @@ class Variants:
             self._pattern = self._pattern.refined(view)
         return view, arguments
 
-    def variant(self, view: GraphView, misaligned: frozenset[int], stays_on_device: bool = True) -> Variant:
+    def variant(self, view: GraphView, misaligned: frozenset[int], homes: Sequence[Device]) -> Variant:
         """The build that runs `view` when the arrays of the `misaligned` uids are aligned only to an element."""
-        ops = [node.op for node in view.nodes]
-        if self._is_generic and stays_on_device and ops == [node.op for node in self.declared.nodes]:
-            view = self.declared
-        key = (self._pattern, misaligned, *(view.tensors[uid].shape for uid in self._uids))
+        has_same_ops = [node.op for node in view.nodes] == [node.op for node in self.declared.nodes]
+        if has_same_ops and set(homes) <= {HOST, self.device} and self._takes_any_size(self.first):
+            general = self._build(self.declared, misaligned)
+            if self._takes_any_size(general):  # misalignment may have brought in another engine
+                return general
+        return self._build(view, misaligned)
+
+    def _takes_any_size(self, variant: Variant) -> bool:
+        return all(p.owner.engine.takes_size_arguments and p.owner.device is self.device for p in variant.parts)
+
+    def _build(self, view: GraphView, misaligned: frozenset[int]) -> Variant:
+        key = (self._pattern, misaligned, *(view.tensors[uid].shape for uid in self.uids))
         if key in self._built:
             return self._built[key]
         assignment = self.assignment
@@ -85,7 +97,7 @@ class Variants:
     def schedule(self, variant: Variant, homes: tuple[Device, ...]) -> Schedule:
         if homes in variant.schedules:
             return variant.schedules[homes]
-        places = {variant.graph.tensors[uid]: home for uid, home in zip(self._uids, homes, strict=True)}
+        places = {variant.graph.tensors[uid]: home for uid, home in zip(self.uids, homes, strict=True)}
         device = next((home for home in homes if home is not HOST), self.device)
         return variant.schedules.keep(homes, Schedule(variant.parts, variant.constants, places, device))
 
