@@ -29,7 +29,9 @@ class Dialect:
     prelude: str = ""
     double_prelude: str = ""  # added when a kernel uses doubles
     entry: str = ""  # the first statements of every kernel
+    long_loop: str = ""  # a pragma before the loop along a long row
     shuffle: str | None = None  # value {0} of the thread whose id differs by xor {1}
     shuffle_width: int = 1
     takes_offsets: bool = False  # each pointer is followed by a 64-bit byte offset, since handles have none
     native_vectors: bool = False  # OpenCL's vector types, for CPUs
+    scalar_only: frozenset[str] = frozenset()  # operations to apply to a native vector one lane at a time

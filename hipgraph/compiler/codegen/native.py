@@ -15,6 +15,30 @@ class NativeWriter(Writer):
     def for_lanes(self, model: Expr, statement: str) -> None:
         self.line(statement)
 
+    def store(self, store: Store) -> None:
+        """Evenly spaced lanes are stored in a loop. Unrolled, a tile of them takes seconds to compile."""
+        (offset,), data_type = store.position, store.buffer.data_type
+        start, step = self._progression(offset)
+        if step in (0, 1) or self.is_vector(store.mask) or store.keeps_max:
+            super().store(store)
+            return
+        self.value(store.value)
+        value, lanes = self._narrowed(self._operand(store.value, True), data_type, True), self.fresh("t")
+        target, guard = (
+            f"{self.buffers[store.buffer]}[{self.value(start)} + l * ({INDEX}){step}]",
+            self.value(store.mask),
+        )
+        self.line(f"{self.storage_name(data_type)} {lanes}[{self.width}]; vstore{self.width}({value}, 0, {lanes});")
+        self.line(
+            f'if ({guard}) {{ _Pragma("nounroll") for (int l = 0; l < {self.width}; ++l) {target} = {lanes}[l]; }}'
+        )
+
+    def _progression(self, index: Expr) -> tuple[Expr, int]:
+        """Lane 0 of an index and the step from lane to lane. The step is 0 if there is no fixed one."""
+        step = ir.terms(index)[0].get(self.lane, 0) if index.type is Type.INDEX else 0
+        start = index - self.lane * step if step else index
+        return start, 0 if self.is_vector(start) else step
+
     def _vector_of(self, type: str) -> str:
         return f"{_SHORT_NAMES.get(type, type)}{self.width}"
 
@@ -53,6 +77,9 @@ class NativeWriter(Writer):
     def _operation(self, expr: Expr, template: str, args: list[str]) -> str:
         if not self.is_vector(expr):
             return super()._operation(expr, template, args)
+        if expr.op in self.dialect.scalar_only:
+            lanes = (template.format(*(self._element(f"({arg})", n) for arg in args)) for n in range(self.width))
+            return self._joined(list(lanes), expr.type)
         # Comparing and selecting use masks as wide as the values.
         mask_type = {Type.F64: "long", Type.I64: "long", Type.INDEX: INDEX}.get(expr.args[-1].type)
         if expr.op == "select":
@@ -67,10 +94,9 @@ class NativeWriter(Writer):
         return [[self._in_lane(expr, lane) for expr in exprs] for lane in range(self.width)]
 
     def _in_lane(self, expr: Expr, lane: int) -> str:
-        if self.is_vector(expr) and expr.type is Type.INDEX and self.lane in ir.terms(expr)[0]:
-            step = ir.terms(expr)[0][self.lane]
-            if not self.is_vector(start := expr - self.lane * step):
-                return self.value(start + lane * step)
+        start, step = self._progression(expr)
+        if step:
+            return self.value(start + lane * step)
         text = self.value(expr)
         return self._element(f"({text})", lane) if self.is_vector(expr) else text
 

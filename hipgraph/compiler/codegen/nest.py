@@ -209,7 +209,11 @@ class _Nest:
             total, team = ir.volume(counts), self.schedule.team
             trips = ir.ceildiv(total, team)
             is_short = trips.is_const and trips.hi <= UNROLLED_TRIPS
-            passes = map(ir.const, range(trips.hi)) if is_short else [loops.enter_context(self._loop(trips, 4))]
+            passes = (
+                map(ir.const, range(trips.hi))
+                if is_short
+                else [loops.enter_context(self._loop(trips, self.dialect.long_loop))]
+            )
             visits = []
             for trip in passes:
                 flat = trip * team + self.member
@@ -219,11 +223,11 @@ class _Nest:
             yield visits
 
     @contextmanager
-    def _loop(self, extent: Expr, unroll: int = 0) -> Iterator[Expr]:
+    def _loop(self, extent: Expr, pragma: str = "") -> Iterator[Expr]:
         name, end = self.out.fresh("i"), self.out.value(extent)
         index = ir.var(name, extent)
-        if unroll:
-            self.out.line(f"#pragma unroll {unroll}")
+        if pragma:
+            self.out.line(pragma)
         with self.out.block(f"for ({INDEX} {name} = 0; {name} < {end}; ++{name})"):
             self.out.bind(index, name)
             yield index

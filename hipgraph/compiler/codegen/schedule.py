@@ -10,7 +10,7 @@ from hipgraph.compiler.ir import Expr, Stage, Type
 from hipgraph.compiler.passes.contraction import Contraction
 from hipgraph.compiler.target import Target
 
-SHORTEST_ROW = 16  # a shorter sweep is unrolled inside one thread
+SHORTEST_ROW = 16  # a shorter sweep stays inside one thread
 
 
 @dataclass(frozen=True)
@@ -59,25 +59,24 @@ def memory_order(variables: Sequence[Expr], moves: Sequence[Access]) -> list[Exp
 
 
 def choose_schedule(stage: Stage, target: Target) -> Schedule:
+    """Runs the lanes along whichever var needs the fewest memory instructions."""
     moves = accesses(stage)
     widest = _widest_vector(stage, moves, target)
-    length = max((ir.points(reduction.attr[1]) for reduction in stage.reductions), default=1)
-    options = [
-        (_cost(moves, {axis}, width, target), axis, width)
-        for axis in reversed(stage.outer)
-        for width in [_width(axis, widest, target)]
-    ]
-    cost, vector, width = min(options, key=lambda option: option[0], default=(math.inf, None, 1))
-    if length >= SHORTEST_ROW:
-        sweeps = [reduction.attr[1] for reduction in stage.reductions]
+    cost, vector, width = math.inf, None, 1
+    for axis in reversed(stage.outer):
+        for size in dict.fromkeys([_width(axis, widest, target), 1]):
+            if (price := _cost(moves, {axis}, size, target)) < cost:
+                cost, vector, width = price, axis, size
+    sweeps = [reduction.attr[1] for reduction in stage.reductions]
+    length = max(map(ir.points, sweeps), default=1)
+    sweeps += [inner for store in stage.stores if (inner := [v for v in stage.inner if v in store.vars])]
+    if sweeps and (target.is_gpu or length >= SHORTEST_ROW):
         fastest = [memory_order(sweep, moves)[-1] for sweep in sweeps]
-        fastest += [
-            memory_order(inner, moves)[-1] for store in stage.stores if (inner := list(store.vars & set(stage.inner)))
-        ]
         row_width = math.gcd(widest, ir.alignment(fastest[0].extent))
-        if _cost(moves, set(fastest), row_width, target) < cost:
+        is_possible = row_width > 1 or length >= SHORTEST_ROW
+        if is_possible and _cost(moves, set(fastest), row_width, target) < cost:
             return _row_schedule(stage, target, length, row_width)
-    return _map_schedule(stage, target, length, vector if width > 1 else None, width, moves)
+    return _map_schedule(stage, target, length, vector, width, moves)
 
 
 def _widest_vector(stage: Stage, moves: Sequence[Access], target: Target) -> int:
@@ -116,7 +115,7 @@ def _row_schedule(stage: Stage, target: Target, length: int, width: int) -> Sche
     # A thread takes a few vectors of its row, and only one while the device has threads to spare.
     is_crowded = ir.points(stage.outer) * length // width > 4096 * target.cores
     team = min(_power_of_two(length / width / (4 if is_crowded else 1)), target.max_threads, 512)
-    team = max(team, min(_power_of_two(length / width), 8))
+    team = max(team, min(_power_of_two(length / width), 8)) if length >= SHORTEST_ROW else 1
     return Schedule(stage.outer, None, True, width, team=team, threads=max(team, min(128, target.max_threads)))
 
 
@@ -151,7 +150,7 @@ def _register_tiles(
     if contraction is None:
         return {}
     tiles = {}
-    if vector is not None and vector in contraction.columns and vector.hi + 1 >= vectors * width:
+    if vector is not None and width > 1 and vector in contraction.columns and vector.hi + 1 >= vectors * width:
         tiles[vector] = vectors if vector.extent.is_const else 1
         sums //= tiles[vector]
     rows = [axis for axis in reversed(contraction.rows) if axis is not vector and axis.extent.is_const][:2]

@@ -18,14 +18,21 @@ class _Kernel:
 def join_stages(stages: Sequence[Stage]) -> list[Stage]:
     kernels: list[_Kernel] = []
     writer: dict[Buffer, _Kernel] = {}
+    reader: dict[Buffer | None, _Kernel] = {}  # the latest kernel that has this as its largest input
     for stage in stages:
         needs = list(dict.fromkeys(writer[b] for b in (*stage.reads, *stage.writes) if b in writer))
         host = max(needs, key=lambda kernel: kernel.priority, default=None)
-        if host and (joined := _joined(host.stage, stage)) and is_within_limits(joined):
+        priority = (host.priority[0] + 1 if host else 0, len(kernels))
+        largest = max(stage.reads, key=lambda buffer: buffer.size, default=None)
+        joined = host and _joined(host.stage, stage)
+        sibling = reader.get(largest)
+        if not (joined and is_within_limits(joined)) and sibling and (not host or host.priority < sibling.priority):
+            host, joined = sibling, _side_by_side(sibling.stage, stage)
+        if host and joined and is_within_limits(joined):
             host.stage = joined
             host.needs += [kernel for kernel in needs if kernel is not host]
         else:
-            host = _Kernel(stage, needs, (host.priority[0] + 1 if host else 0, len(kernels)))
+            host = reader[largest] = _Kernel(stage, needs, priority)
             kernels.append(host)
         writer.update(dict.fromkeys(stage.writes, host))
     return [kernel.stage for kernel in _in_order(kernels)]
@@ -42,6 +49,16 @@ def _in_order(kernels: Sequence[_Kernel]) -> list[_Kernel]:
         else:
             done[stack.pop()] = None
     return list(done)
+
+
+def _side_by_side(host: Stage, guest: Stage) -> Stage | None:
+    """Two stages with the same loops and the same input, as one that reads it once."""
+    loops = [(s.outer, s.inner, {reduction.attr[1] for reduction in s.reductions}) for s in (host, guest)]
+    if loops[0] != loops[1] or host.is_contraction or guest.is_contraction or set(host.loads).isdisjoint(guest.loads):
+        return None
+    if any(store.keeps_max or store.buffer.is_pinned for store in (*host.stores, *guest.stores)):
+        return None
+    return replace(host, stores=host.stores + guest.stores, nodes=tuple(dict.fromkeys(host.nodes + guest.nodes)))
 
 
 def _joined(host: Stage, guest: Stage) -> Stage | None:

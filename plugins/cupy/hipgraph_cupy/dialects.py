@@ -42,6 +42,7 @@ HIP = Dialect(
         ),
     },
     operations={("rsqrt", Type.F32): "rsqrtf({0})"},
+    long_loop="#pragma unroll 4",
     shuffle="__shfl_xor({0}, {1})",
     shuffle_width=32,  # the narrower of AMD's two wavefront sizes
 )

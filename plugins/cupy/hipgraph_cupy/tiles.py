@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+SPLIT_DEPTH = 512  # the least that each part of a split contraction should sum
+
 
 class Tile(NamedTuple):
     rows: int
@@ -22,23 +24,41 @@ class Problem(NamedTuple):
     run: int  # the contiguous part of the depth
     itemsize: int
 
+    def tiles(self, rows: int, columns: int) -> int:
+        return -(-self.rows // rows) * -(-self.columns // columns) * self.batches
+
 
 def choose_tile(problem: Problem, cores: int, shared_bytes: int) -> Tile:
-    rows, columns = _cover(problem.rows, 128), _cover(problem.columns, 128)
-    while _count(problem, rows, columns) < cores and rows * columns > 64 * 32:
-        rows, columns = (rows // 2, columns) if rows > max(columns, 64) or columns <= 32 else (rows, columns // 2)
-    depth = _cover(problem.run, 128 // problem.itemsize)
-    stages = max(1, min(4, shared_bytes // ((rows + columns) * depth * problem.itemsize)))
-    return Tile(rows, columns, depth, 8 if rows * columns >= 128 * 128 else 4, stages)
+    """A small problem gets the smallest tile that runs in one wave, and a large one the tile with most reuse."""
+    on_tensor_cores = problem.itemsize == 2
+    shapes = (
+        [(64, 16), (64, 32), (64, 64), (64, 128), (128, 128)] if on_tensor_cores else [(32, 32), (64, 32), (64, 64)]
+    )
+    shapes = [(_fit(problem.rows, rows), _fit(problem.columns, columns)) for rows, columns in shapes]
+    rows, columns = next((shape for shape in shapes if problem.tiles(*shape) <= cores), shapes[-1])
+    is_one_wave = problem.tiles(rows, columns) <= cores
+    if not on_tensor_cores:
+        depth, warps, stages = _fit(problem.run, 32), 4, 3
+    elif is_one_wave:  # nothing else hides latency, so the pipeline is deep
+        depth = _fit(problem.run, 128 if columns <= 32 else 64)
+        warps, stages = 8 if rows * columns >= 128 * 128 else 4, 5
+    elif problem.depth >= 2048 and problem.columns % 256 == 0 and problem.tiles(128, 256) > cores // 2:
+        columns, depth, warps, stages = 256, _fit(problem.run, 64), 8, 4
+    else:  # two groups share a multiprocessor, and one's epilogue overlaps the other's loop
+        depth, warps, stages = _fit(problem.run, 64), 4, 3
+    while (rows + columns) * depth * problem.itemsize * 2 > shared_bytes and depth > 16:
+        depth //= 2
+    return Tile(rows, columns, depth, warps, min(stages, shared_bytes // ((rows + columns) * depth * problem.itemsize)))
 
 
 def choose_parts(rows: int, columns: int, depth: int, batches: int, cores: int) -> int:
-    return 1
+    """Splitting costs a second kernel, so it pays only for a long sum that leaves most of the device idle."""
+    parts = min(cores // Problem(rows, columns, depth, batches, depth, 2).tiles(64, 32), depth // SPLIT_DEPTH)
+    return parts if parts >= 4 else 1
 
 
-def _cover(extent: int, most: int) -> int:
-    return min(most, max(16, 1 << (extent - 1).bit_length()))
-
-
-def _count(problem: Problem, rows: int, columns: int) -> int:
-    return -(-problem.rows // rows) * -(-problem.columns // columns) * problem.batches
+def _fit(extent: int, most: int) -> int:
+    """A power of two from 16 to `most`: the largest, unless half of it would waste much less on padding."""
+    size = min(most, max(16, 1 << (extent - 1).bit_length()))
+    padded, halved = (-(-extent // step) * step for step in (size, size // 2))
+    return size // 2 if size > 32 and halved <= 0.75 * padded else size

@@ -29,4 +29,5 @@ GPU = Dialect(
     double_prelude="#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n",
     takes_offsets=True,
 )
-CPU = replace(GPU, native_vectors=True)
+# In PoCL 3.1, one huge argument of a vector sin or tan corrupts the small ones in the other lanes.
+CPU = replace(GPU, native_vectors=True, scalar_only=frozenset({"sin", "tan"}))
