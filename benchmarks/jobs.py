@@ -79,6 +79,9 @@ def machine(device):
     for data_type in ("float32", "float16", "bfloat16") if device == "cuda" else ("float32",):
         matrix = torch.randn(size, size, device=device, dtype=getattr(torch, data_type))
         work[data_type] = partial(torch.mm, matrix, matrix)
+        if device == "cpu":  # the same product through oneDNN, since MKL reaches half the peak of an AMD processor
+            image = matrix.view(1, 32, 32, size).permute(0, 3, 1, 2)
+            work[data_type] = partial(torch.conv2d, image, matrix.view(size, size, 1, 1))
     yield
 
     seconds = timing.medians({name: timing.repeated(call, device) for name, call in work.items()}, device, rounds=3)

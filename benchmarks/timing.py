@@ -67,7 +67,17 @@ def _time_on_gpu(run) -> float:
 
 
 def _time_on_host(run) -> float:
-    time.sleep(0.01)  # the threads of the previous contender spin for a while
+    _wait_for_idle_threads()
+    run()  # wakes this contender's threads and fills the caches
     start = time.perf_counter()
     run()
     return time.perf_counter() - start
+
+
+def _wait_for_idle_threads() -> None:
+    """The pools of OpenMP and OpenBLAS spin long after their work, and would take cores from the next contender."""
+    for _ in range(50):
+        used = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - used < 0.001:
+            return
