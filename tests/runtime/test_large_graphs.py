@@ -5,7 +5,7 @@ from runtime.mocks import Card, Mock, whole
 
 import hipgraph as hg
 
-NODES = 4000
+NODES = 10_000
 X = whole(4)
 
 
@@ -19,6 +19,15 @@ def test_a_long_chain_crosses_devices_at_every_node(install):
     assert np.array_equal(plan(X)["y"], X)
     assert len(card.copies) == NODES
     assert plan.workspace_size == 512
+
+
+def test_every_engine_builds_a_chain_deeper_than_the_stack(engine):
+    g = hg.Graph()
+    y = g.tensor_like(X)
+    for _ in range(1501):
+        y = -y
+    y.set_output()
+    assert np.array_equal(g.build(engine)(X)[y], -X)
 
 
 def test_a_wide_graph_binds_every_array():

@@ -62,6 +62,10 @@ def pointwise(g, x):
     return [g.relu(x) - 1]
 
 
+def mirrored(g, x):
+    return [(-x).set_stride((x.dim[1], -1))]
+
+
 def rounded_up_pool(g, x):
     return [-g.max_pool(x, 2).set_dim((x.dim[0], 2, 3, 3))]
 
@@ -81,6 +85,7 @@ NETWORKS = {
     "vectors": (pointwise, "packed", (2, 64), [(2, 32), (1, 48), (2, 7), (2, 1), (2, 64)]),
     "gaps": (pointwise, "gaps", (4, 6), [(2, 6), (3, 3)]),
     "reversed": (pointwise, "reversed", (4, 6), [(2, 6), (1, 6), (4, 6)]),
+    "reversed result": (mirrored, "packed", (4, 6), [(4, 6), (2, 6), (3, 5)]),
     "broadcast": (pointwise, "broadcast", (4, 6), [(2, 6), (3, 5)]),
     "chosen dims": (rounded_up_pool, "packed", (3, 2, 5, 5), [(2, 2, 5, 5), (1, 2, 5, 5)]),
 }
@@ -228,12 +233,18 @@ def test_a_reshape_to_fixed_dims_fixes_the_size():
 
 
 def test_many_shapes_do_not_pile_up_builds(install):
-    mock, parts = install(Mock("mock", Card())), weakref.WeakSet()
-    build = mock.build
-    mock.build = lambda part, device: parts.add(part) or build(part, device)
+    alive = weakref.WeakSet()
+
+    class Watched(Mock):
+        def build(self, part, device):
+            steps = super().build(part, device)
+            alive.add(steps[0])
+            return steps
+
+    install(Watched("mock", Card()))
     plan = chain(whole(3 * MAX_BUILDS, 2), is_override_shape_enabled=True).build("mock")
     for rows in [*range(1, 3 * MAX_BUILDS), 1]:
         x = whole(rows, 2)
         assert np.array_equal(plan(x)["y"], abs(2 - x))
     gc.collect()
-    assert len(parts) <= MAX_BUILDS + 1
+    assert len(alive) <= MAX_BUILDS + 1

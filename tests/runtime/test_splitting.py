@@ -71,7 +71,7 @@ def test_every_layout_crosses_devices(install, form):
 def test_an_output_from_another_device_keeps_what_lies_in_its_gaps(install, writer, home):
     card = install(Mock("mock", Card("card:0"))).device
     install(Mock("other", Card("card:1")))
-    g, block = chain(), whole(47, seed=len(writer))
+    g, block = chain(), whole(47, seed=ord(writer[0]))  # so that no freed block holds the same
     g.outputs[0].set_stride((12, 2))
     y = np.ndarray((4, 6), np.float32, block, 0, (48, 8))
     wanted, given = block.copy(), card.hold(y) if home == "card" else y
