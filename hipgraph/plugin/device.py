@@ -48,7 +48,8 @@ class Device(ABC):
 
     def place(self, block: Any, offset: int, tensor: TensorInfo) -> Memory:
         """The handle that steps get for `tensor`, which starts `offset` bytes into `block`."""
-        return Region(block, offset)
+        is_borrowed = isinstance(block, Region)  # a caller's workspace
+        return Region(block.block, block.offset + offset) if is_borrowed else Region(block, offset)
 
     def stream(self, given: object) -> Stream:
         """The handle for what the caller passed as `stream=`, which may be None."""

@@ -34,6 +34,21 @@ def unary(g, dtype):
         g.out(g.pointwise(mode, x, **settings))
 
 
+@cases(["unary", "binary", "backward"])
+def modes_after_matmul(g, family):
+    """A contraction's epilogue may have a code generator of its own. The product is 0, so x keeps its values."""
+    nothing = g.draw((40, 32)) @ g.feed(np.zeros((32, 24)), "float32")
+    x = nothing + g.sprinkled((40, 24), SPECIALS if family != "backward" else [np.nan, 0.0, 1.0, 30, -30])
+    others = [] if family == "unary" else [g.draw(x.dim)]
+    for mode in {"unary": UNARY, "binary": BINARY, "backward": BACKWARD}[family]:
+        g.out(g.pointwise(mode, *others, x))
+    if family == "binary":
+        whole = g.cast(nothing + g.whole(x.dim, -99, 99), "int32")
+        g.out(whole / g.whole(x.dim, -3, 3, "int32"), exact=True)
+        g.out(g.cast(x, "float64") / 3)
+        g.out(g.gen_index(x, 1) + whole, "int8", exact=True)
+
+
 @cases(FLOATS)
 def binary(g, dtype):
     """Every pair of special values, then ordinary ones."""

@@ -60,7 +60,8 @@ def test_example_arrays_choose_the_gpu_and_results_are_of_their_kind(cupy):
     x = cupy.asarray(image(0))
     plan = network(x).build()
     assert plan.engines == ["cupy"]
-    assert isinstance(y := plan(x=x)["y"], cupy.ndarray)
+    y = plan(x=x)["y"]
+    assert isinstance(y, cupy.ndarray)
     assert_right(y, image(0))
     assert isinstance(plan(x=image(0))["y"], np.ndarray)
 
@@ -232,7 +233,8 @@ def test_jax_arrays_come_and_go_through_dlpack(cupy, monkeypatch):
     x = jax.numpy.asarray(image(0))
     plan = network(x).build()
     assert plan.engines == ["cupy"]
-    assert isinstance(y := plan(x=x)["y"], jax.Array)
+    y = plan(x=x)["y"]
+    assert isinstance(y, jax.Array)
     np.testing.assert_array_equal(y, expected(image(0)))
 
 

@@ -14,7 +14,7 @@ from hipgraph.plugin import DataType
 
 INDEX = "@"  # stands for the index type until the kernel's largest index is known
 
-_FUNCTIONS = ("ceil", "erf", "exp", "expm1", "floor", "log", "log1p", "rint", "rsqrt", "sin", "sqrt", "tan", "tanh")
+_FUNCTIONS = ("ceil", "erf", "exp", "expm1", "floor", "log", "log1p", "rsqrt", "sin", "sqrt", "tan", "tanh")
 OPERATIONS = {
     **{name: name + "({0})" for name in _FUNCTIONS},
     "abs": "fabs({0})",

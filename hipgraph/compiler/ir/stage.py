@@ -50,7 +50,8 @@ class Buffer:
     def offset(self, position: Sequence[Expr]) -> Expr:
         """In elements, from the lowest address."""
         steps = (p * stride for p, stride in zip(position, self.strides, strict=True))
-        return sum(steps, const(layout.origin(self.tensor.shape)))
+        origin = ((dim - 1) * -s for dim, s in zip(self.dims, self.tensor.stride, strict=True) if s < 0)
+        return sum((*steps, *origin), const(0))
 
 
 class Store(NamedTuple):

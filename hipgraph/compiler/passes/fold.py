@@ -15,9 +15,7 @@ from hipgraph.plugin import HOST, raw_bytes
 MAX_GROWTH = 4  # a broadcast is cheaper to redo than to store
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{
-        name: getattr(np, name) for name in ("abs", "add", "ceil", "exp", "floor", "log", "mod", "rint", "sqrt", "tanh")
-    },
+    **{name: getattr(np, name) for name in ("abs", "add", "ceil", "exp", "floor", "log", "mod", "sqrt", "tanh")},
     "and": np.logical_and,
     "bounded": lambda x: x,
     "cast": lambda x: x,

@@ -12,6 +12,7 @@ from hipgraph.plugin import DataType, GraphView
 from hipgraph_cupy import dialects, rtc, tiles, triton_matmul
 from hipgraph_cupy.triton_pool import compile_in_worker, triton_version
 
+SPARE_PARAMS = 2  # Triton appends two scratch pointers, which these kernels leave unused
 _TYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "float64": "fp64", "uint8": "u8", "bool": "u8"}
 _TYPES |= {"int8": "i8", "int32": "i32", "int64": "i64"}
 

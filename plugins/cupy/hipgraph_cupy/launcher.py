@@ -9,12 +9,12 @@ import cupy
 from hipgraph.compiler import Kernel
 from hipgraph.plugin import Arguments, Launcher, Memory, Runner, Step, Stream, TensorInfo
 from hipgraph_cupy import driver
+from hipgraph_cupy.gpu import SPARE_PARAMS
 
 if TYPE_CHECKING:
     from hipgraph_cupy.device import GpuDevice
 
 SHORTEST_GRAPH = 3  # fewer kernels launch as fast directly
-SPARE_PARAMS = 2  # Triton appends two scratch pointers, which these kernels leave unused
 
 
 class Loaded(NamedTuple):

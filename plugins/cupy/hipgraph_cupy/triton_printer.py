@@ -7,7 +7,7 @@ from hipgraph.compiler import ir
 from hipgraph.compiler.ir import Buffer, Expr, Store, Type
 from hipgraph.plugin import DataType
 
-_LIBDEVICE = ("ceil", "erf", "exp", "expm1", "floor", "log", "log1p", "rint", "rsqrt", "sin", "tan", "tanh")
+_LIBDEVICE = ("ceil", "erf", "exp", "expm1", "floor", "log", "log1p", "rsqrt", "sin", "tan", "tanh")
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "//", "floordiv": "//", "mod": "%", "product": "*"}
 _INFIX |= {"lt": "<", "le": "<=", "eq": "==", "and": "&", "or": "|"}
 _OPERATIONS = {

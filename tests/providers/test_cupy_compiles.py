@@ -1,0 +1,79 @@
+"""Every case compiles for an H100 and for an MI300X, with neither present."""
+
+import re
+import struct
+
+import cases
+import pytest
+from needs import need, need_module
+
+import hipgraph as hg
+from hipgraph.errors import NotSupportedError
+from hipgraph.plugin import GraphView
+from hipgraph.runtime.overrides import SizePattern
+
+GPUS = {
+    "sm_90": {"cores": 132, "shared_bytes": 232448, "warp_size": 32, "overlaps": True},
+    "gfx942": {"cores": 304, "shared_bytes": 65536, "warp_size": 64},
+}
+ELF_MACHINES = {"sm_90": 190, "gfx942": 224}
+
+
+@pytest.fixture(params=GPUS)
+def gpu(request):
+    need_module("hipgraph_cupy")
+    need_module("triton")
+    from hipgraph_cupy import rtc
+    from hipgraph_cupy.gpu import Gpu
+
+    try:
+        rtc.nvrtc() if request.param == "sm_90" else rtc.hiprtc()
+    except (ImportError, NotSupportedError, RuntimeError) as error:
+        need(False, f"there is no compiler for {request.param}: {error}")
+    return Gpu(architecture=request.param, **GPUS[request.param])
+
+
+def check_programs(gpu, programs):
+    assert programs
+    for kernel, binary in programs:
+        assert binary.code[:4] == b"\x7fELF"
+        assert struct.unpack_from("<H", binary.code, 18) == (ELF_MACHINES[gpu.architecture],)
+        assert kernel.name.encode() in binary.code
+        assert binary.shared_bytes <= gpu.shared_bytes
+
+
+@pytest.mark.parametrize("name", cases.ALL)
+def test_case(name, gpu):
+    check_programs(gpu, gpu.compile(GraphView.of(cases.ALL[name]()[0]).pruned()))
+
+
+def block(batch=8, data_type="half"):
+    g = hg.Graph(io_data_type=data_type)
+    x, w = g.tensor((batch, 64, 32, 32), (65536, 1, 2048, 64)), g.tensor((128, 64, 3, 3), (576, 1, 192, 64))
+    g.relu(g.conv_fprop(x, w, padding=1, bias=g.tensor((128,)))).set_output()
+    return GraphView.of(g)
+
+
+def test_a_dense_convolution_and_its_epilogue_are_one_triton_kernel(gpu):
+    ((kernel, _),) = gpu.compile(block())
+    assert len(re.findall(r"tl\.dot\(", kernel.source)) == 1
+    assert len(kernel.stage.nodes) == 4
+
+
+def test_sizes_compile_as_launch_arguments(gpu):
+    programs = gpu.compile(SizePattern.of(block(8), block(3)).applied(block(8)))
+    check_programs(gpu, programs)
+    ((kernel, _),) = programs
+    assert kernel.group_count([3]) < kernel.group_count([8])
+
+
+def test_the_launcher_passes_as_many_arguments_as_triton_declares(gpu):
+    """Triton appends arguments of its own, and how many differs between its releases."""
+    from hipgraph_cupy.gpu import SPARE_PARAMS
+
+    ((kernel, binary),) = gpu.compile(block())
+    if gpu.capability:  # one EIATTR_KPARAM_INFO record for each parameter
+        declared = binary.code.count(b"\x04\x17\x0c\x00\x00\x00\x00\x00")
+    else:
+        declared = binary.code.count(b"global_buffer")
+    assert len(kernel.tensors) <= declared <= len(kernel.tensors) + SPARE_PARAMS
