@@ -133,3 +133,21 @@ def matmul_mixed_types(g):
 def matmul_float32_is_not_tf32(g):
     """These operands need 13 bits, and their products and sums are exact in float32."""
     g.out(g.whole((64, 64), 4097, 8191) @ g.whole((64, 64), -3, 3), exact=True)
+
+
+@case
+def conv_with_small_indices(g):
+    """Under 128 pixels in two images, so that a compiler may narrow the padding masks' arithmetic to bytes."""
+    x = g.draw((2, 512, 7, 7), "float16", "channels_last")
+    g.out(g.conv_fprop(x, g.draw((512, 512, 3, 3), "float16", spread=1 / 64, constant=True), padding=1))
+
+
+@case
+def matmul_keeps_all_of_float32(g):
+    """A permutation matrix must pass every bit through, from the largest finite values to tiny ones."""
+    values = g.rng.normal(size=(64, 48)) * 10.0 ** g.rng.integers(-30, 30, (64, 48))
+    values[0, :2] = np.finfo(np.float32).max, np.finfo(np.float32).min
+    x, shuffle = g.feed(values, "float32"), np.eye(48)[g.rng.permutation(48)]
+    g.out(x @ g.feed(shuffle, "float32"), exact=True)
+    g.out(g.feed(shuffle, "float32") @ g.transpose(x), exact=True)
+    g.out(g.sprinkled((64, 48), [np.inf, -np.inf, np.nan], share=0.005) @ g.draw((48, 40)))

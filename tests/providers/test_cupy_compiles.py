@@ -2,6 +2,7 @@
 
 import re
 import struct
+import subprocess
 
 import cases
 import pytest
@@ -77,3 +78,13 @@ def test_the_launcher_passes_as_many_arguments_as_triton_declares(gpu):
     else:
         declared = binary.code.count(b"global_buffer")
     assert len(kernel.tensors) <= declared <= len(kernel.tensors) + SPARE_PARAMS
+
+
+@pytest.mark.parametrize("gpu", ["sm_90"], indirect=True)
+def test_no_packed_16_bit_sum_reaches_nvidias_assembler(gpu, tmp_path):
+    """Some releases of it drop their constants. Without the workaround, this kernel has several."""
+    (_, binary), _ = gpu.compile(GraphView.of(cases.ALL["conv_with_small_indices"]()[0]))
+    (cubin := tmp_path / "kernel.cubin").write_bytes(binary.code)
+    assembly = subprocess.check_output([need_module("triton").knobs.nvidia.nvdisasm.path, cubin], text=True)
+    assert "HGMMA" in assembly
+    assert ".16x2" not in assembly

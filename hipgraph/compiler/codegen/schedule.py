@@ -105,8 +105,9 @@ def _cost(moves: Sequence[Access], along: set[Expr], width: int, target: Target)
         if is_run or access.offset.vars.isdisjoint(along):
             total += access.trips / width
         else:
-            total += access.trips * (min(step * width, 8) if target.is_gpu else 1)
-    return total + sum(access.trips for access in moves) / width * (not target.is_gpu)
+            total += access.trips * (min(max(step * width * access.itemsize / 4, 1), 8) if target.is_gpu else 1)
+    overhead = 1 if target.is_gpu else sum(access.trips for access in moves)  # indexing; on a CPU, arithmetic too
+    return total + overhead / width
 
 
 def _row_schedule(stage: Stage, target: Target, length: int, width: int) -> Schedule:

@@ -80,6 +80,6 @@ def cuda(capability: int, overlaps: bool) -> Dialect:
         )
     if overlaps:
         # A kernel starts early and waits here for the one before. Restricted pointers would let loads pass the wait.
-        entry = 'asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");'
+        entry = 'asm volatile("griddepcontrol.wait;" ::: "memory");'
         dialect = replace(dialect, entry=entry, restrict="")
     return dialect

@@ -2,15 +2,15 @@
 
 import base64
 import json
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from hipgraph import compiler
-from hipgraph.compiler import Contraction, Dialect, Kernel, Target
+from hipgraph.compiler import Contraction, Dialect, Kernel
 from hipgraph.compiler.ir import Stage
 from hipgraph.plugin import DataType, GraphView
 from hipgraph_cupy import dialects, rtc, tiles, triton_matmul
-from hipgraph_cupy.triton_pool import compile_in_worker, triton_version
+from hipgraph_cupy.hardware import Hardware
+from hipgraph_cupy.triton_pool import compile_in_worker, fingerprint, triton_version
 
 SPARE_PARAMS = 2  # Triton appends two scratch pointers, which these kernels leave unused
 _TYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "float64": "fp64", "uint8": "u8", "bool": "u8"}
@@ -32,20 +32,7 @@ class Job(NamedTuple):
     is_triton: bool
 
 
-@dataclass(frozen=True, kw_only=True)
-class Gpu(Target):
-    is_gpu: bool = True
-    max_threads: int = 512
-    architecture: str  # such as "sm_90" or "gfx942"
-    shared_bytes: int  # the most that one group may use
-    warp_size: int
-    overlaps: bool = False  # a kernel may start while the one before it ends (programmatic dependent launch)
-
-    @property
-    def capability(self) -> int | None:
-        """NVIDIA's compute capability; None for AMD."""
-        return int(self.architecture[3:]) if self.architecture.startswith("sm_") else None
-
+class Gpu(Hardware):
     @property
     def dialect(self) -> Dialect:
         return dialects.cuda(self.capability, self.overlaps) if self.capability else dialects.HIP
@@ -70,7 +57,7 @@ class Gpu(Target):
             *contraction.size, contraction.depth[-1].hi + 1, triton_matmul.operand_bytes(contraction)
         )
         tile = tiles.choose_tile(problem, self.cores, self.shared_bytes)
-        kernel = triton_matmul.render(stage, contraction, tile, self.warp_size, self.overlaps)
+        kernel = triton_matmul.render(stage, contraction, tile, self)
         request = {
             "name": kernel.name,
             "source": kernel.source,
@@ -84,9 +71,7 @@ class Gpu(Target):
 
     def assemble(self, job: Job) -> Binary:
         if job.is_triton:
-            reply = json.loads(
-                compiler.cached(("triton", triton_version(), job.text), lambda: compile_in_worker(job.text))
-            )
+            reply = json.loads(compiler.cached((*fingerprint(), job.text), lambda: compile_in_worker(job.text)))
             return Binary(base64.b64decode(reply["binary"]), reply["shared"])
         tool = rtc.nvrtc() if self.capability else rtc.hiprtc()
         options = (f"{'--gpu-architecture' if self.capability else '--offload-arch'}={self.architecture}",)

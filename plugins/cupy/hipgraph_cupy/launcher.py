@@ -83,7 +83,6 @@ class Recording:
                     self._borrowed.append((borrowed[tensor], launch, place))
                 else:
                     launch.values[place] = owned[tensor]
-        self._memories: Sequence[Memory] = ()
         self._arguments: Arguments | None = None
         self._wants_graph = device.replays and len(steps) >= SHORTEST_GRAPH
         self._graph: Any = None
@@ -96,12 +95,10 @@ class Recording:
                 self(memories, arguments, stream)
             return
         is_first = self._arguments is None
-        if memories is not self._memories:
-            for slot, launch, place in self._borrowed:
-                if launch.values[place] != memories[slot]:
-                    launch.values[place] = memories[slot]
-                    self._stale.add(launch)
-            self._memories = memories
+        for slot, launch, place in self._borrowed:
+            if launch.values[place] != memories[slot]:
+                launch.values[place] = memories[slot]
+                self._stale.add(launch)
         if arguments is not self._arguments:
             self._stale.update([launch for launch in self._sized if launch.resize(arguments)])
             self._arguments = arguments

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 SPLIT_DEPTH = 512  # the least that each part of a split contraction should sum
+_SHAPES = {2: [(64, 16), (64, 32), (64, 64), (64, 128), (128, 128)], 4: [(64, 32), (64, 64), (128, 64)]}  # by itemsize
 
 
 class Tile(NamedTuple):
@@ -30,15 +31,12 @@ class Problem(NamedTuple):
 
 def choose_tile(problem: Problem, cores: int, shared_bytes: int) -> Tile:
     """A small problem gets the smallest tile that runs in one wave, and a large one the tile with most reuse."""
-    on_tensor_cores = problem.itemsize == 2
-    shapes = (
-        [(64, 16), (64, 32), (64, 64), (64, 128), (128, 128)] if on_tensor_cores else [(32, 32), (64, 32), (64, 64)]
-    )
+    shapes = _SHAPES[problem.itemsize]
     shapes = [(_fit(problem.rows, rows), _fit(problem.columns, columns)) for rows, columns in shapes]
     rows, columns = next((shape for shape in shapes if problem.tiles(*shape) <= cores), shapes[-1])
     is_one_wave = problem.tiles(rows, columns) <= cores
-    if not on_tensor_cores:
-        depth, warps, stages = _fit(problem.run, 32), 4, 3
+    if problem.itemsize == 4:
+        depth, warps, stages = _fit(problem.run, 64 if is_one_wave else 32), 8 if rows > 64 else 4, 3
     elif is_one_wave:  # nothing else hides latency, so the pipeline is deep
         depth = _fit(problem.run, 128 if columns <= 32 else 64)
         warps, stages = 8 if rows * columns >= 128 * 128 else 4, 5
@@ -46,9 +44,10 @@ def choose_tile(problem: Problem, cores: int, shared_bytes: int) -> Tile:
         columns, depth, warps, stages = 256, _fit(problem.run, 64), 8, 4
     else:  # two groups share a multiprocessor, and one's epilogue overlaps the other's loop
         depth, warps, stages = _fit(problem.run, 64), 4, 3
-    while (rows + columns) * depth * problem.itemsize * 2 > shared_bytes and depth > 16:
+    spare = problem.itemsize == 4  # a stage's worth, for the pieces of float32 operands
+    while (room := shared_bytes // ((rows + columns) * depth * problem.itemsize) - spare) < 2 and depth > 16:
         depth //= 2
-    return Tile(rows, columns, depth, warps, min(stages, shared_bytes // ((rows + columns) * depth * problem.itemsize)))
+    return Tile(rows, columns, depth, warps, min(stages, room))
 
 
 def choose_parts(rows: int, columns: int, depth: int, batches: int, cores: int) -> int:

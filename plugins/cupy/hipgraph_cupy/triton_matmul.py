@@ -5,13 +5,11 @@ from collections.abc import Sequence
 from hipgraph.compiler import Contraction, Kernel, ir
 from hipgraph.compiler.ir import Expr, Stage, Store, Type
 from hipgraph.compiler.kernel import kernel_name, parameters
+from hipgraph_cupy.hardware import Hardware
 from hipgraph_cupy.tiles import Tile
+from hipgraph_cupy.triton_prelude import prelude
 from hipgraph_cupy.triton_printer import INDEX, Printer
 
-_HEADER = """import triton
-import triton.language as tl
-from triton.language.extra import libdevice
-"""
 _BAND = 8  # row tiles that sweep the columns together, so that both operands stay in L2
 
 
@@ -21,7 +19,7 @@ def operand_bytes(contraction: Contraction) -> int:
     return 2 if len(types) == 1 and (type := types.pop()) and type.itemsize == 2 else 4
 
 
-def render(stage: Stage, contraction: Contraction, tile: Tile, warp_size: int, overlaps: bool) -> Kernel:
+def render(stage: Stage, contraction: Contraction, tile: Tile, gpu: Hardware) -> Kernel:
     row, column = ir.var("row", tile.rows), ir.var("column", tile.columns)
     across, down = ir.var("across", tile.depth), ir.var("down", tile.depth)  # the depth, in each operand's block
     heights = [ir.ceildiv(_count(contraction.rows), tile.rows), ir.ceildiv(_count(contraction.columns), tile.columns)]
@@ -48,7 +46,8 @@ def render(stage: Stage, contraction: Contraction, tile: Tile, warp_size: int, o
         value = value if value.op == "load" else ir.select(is_real, value, 0)
         text = out.raw(value) if operand_bytes(contraction) == 2 else out.value(value)
         operands.append(f"tl.broadcast_to({text}, {shape})")
-    product = f'sums = tl.dot({", ".join(operands)}, sums, input_precision="ieee")'
+    dot = "tl.dot" if operand_bytes(contraction) == 2 else "float32_dot"
+    product = f"sums = {dot}({', '.join(operands)}, sums)"
     steps, before = out.value(ir.volume(chunks)), len(out.lines)
 
     sums = ir.node("register", Type.F32, (row, column), "sums")
@@ -71,7 +70,7 @@ def render(stage: Stage, contraction: Contraction, tile: Tile, warp_size: int, o
         f"group = tl.program_id(0).to({INDEX})",
         *(f"{v.attr[0]} = tl.arange(0, {v.hi + 1}).to({INDEX})[:, None]" for v in (row, down)),
         *(f"{v.attr[0]} = tl.arange(0, {v.hi + 1}).to({INDEX})[None, :]" for v in (column, across)),
-        *["tl.extra.cuda.gdc_wait()", "tl.extra.cuda.gdc_launch_dependents()"] * overlaps,
+        *["tl.extra.cuda.gdc_wait()"] * gpu.overlaps,
         *out.lines[:before],
         f"sums = tl.zeros([{tile.rows}, {tile.columns}], tl.float32)",
         *([product] if step.is_const else loop),
@@ -79,10 +78,10 @@ def render(stage: Stage, contraction: Contraction, tile: Tile, warp_size: int, o
     ]
     name = kernel_name(stage)
     signature = f"def {name}({', '.join([*out.buffers.values(), *out.params.values()])}):"
-    source = "\n".join([_HEADER, "@triton.jit", signature, *(f"    {line}" for line in body), ""])
+    source = "\n".join([prelude(gpu), "@triton.jit", signature, *(f"    {line}" for line in body), ""])
     source = source.replace(INDEX, "tl.int32" if out.largest_index < 2**31 else "tl.int64")
     tensors = [buffer.tensor for buffer in out.buffers]
-    return Kernel(name, source, stage, tensors, list(out.params), groups, tile.warps * warp_size, f"Triton, {tile}")
+    return Kernel(name, source, stage, tensors, list(out.params), groups, tile.warps * gpu.warp_size, f"Triton, {tile}")
 
 
 def _count(variables: Sequence[Expr]) -> Expr:

@@ -15,7 +15,8 @@ from pathlib import Path
 
 from hipgraph.errors import NotSupportedError
 
-_COMMAND = [sys.executable, "-P", str(Path(__file__).with_name("triton_worker.py"))]
+_WORKER = Path(__file__).with_name("triton_worker.py")
+_COMMAND = [sys.executable, "-P", str(_WORKER)]
 _idle: list["subprocess.Popen[str]"] = []
 os.register_at_fork(after_in_child=_idle.clear)
 
@@ -28,6 +29,12 @@ def triton_version() -> str | None:
         with suppress(PackageNotFoundError):
             return version(distribution)
     return None
+
+
+@cache
+def fingerprint() -> tuple[str | None, str]:
+    """What a compiled kernel depends on, beside its request."""
+    return triton_version(), _WORKER.read_text()
 
 
 def compile_in_worker(request: str) -> bytes:

@@ -4,13 +4,31 @@ import base64
 import importlib.util
 import json
 import os
+import re
 import select
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 IDLE_SECONDS = 30
+_PACKED = re.compile(r"\b(add|sub|min|max)\.([su]16)x2\s+(\S+),\s*(\S+),\s*(\S+);")
+_UNPACKED = (
+    r"{ .reg .b32 w<2>; .reg .b16 h<4>; mov.b32 w0, \4; mov.b32 w1, \5; mov.b32 {h0, h1}, w0; mov.b32 {h2, h3}, w1; "
+    r"\1.\2 h0, h0, h2; \1.\2 h1, h1, h3; mov.b32 \3, {h0, h1}; }"
+)
+
+
+def unpack_short_arithmetic() -> None:
+    """LLVM packs small indices two to a register, and ptxas 12.8 and 12.9 then drop constants from their sums.
+
+    That gave wrong padding masks on an H100: https://github.com/triton-lang/triton/issues/11581
+    """
+    from triton.backends.nvidia.compiler import CUDABackend
+
+    assemble = CUDABackend.make_cubin
+    CUDABackend.make_cubin = lambda self, ptx, *rest: assemble(self, _PACKED.sub(_UNPACKED, ptx), *rest)
 
 
 def compile_request(request: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -39,6 +57,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(TRITON_CACHE_DIR=folder, TRITON_DISABLE_LINE_INFO="1", TRITON_STORE_BINARY_ONLY="1")
         os.environ.pop("TRITON_INTERPRET", None)
+        with suppress(ImportError):  # a build for ROCm may lack NVIDIA's back end
+            unpack_short_arithmetic()
         while select.select([sys.stdin], [], [], IDLE_SECONDS)[0] and (line := sys.stdin.readline()):
             try:
                 reply = compile_request(json.loads(line), Path(folder))

@@ -28,13 +28,13 @@ from hipgraph_opencl.queues import Queue, check_process
 def build_steps(part: GraphView, queue: Queue) -> list[Step]:
     stages = compiler.fused_stages(part, queue.target)
     kernels = [compiler.c_kernel(stage, queue.target, queue.dialect) for stage in stages]
-    programs = compiler.in_parallel(lambda source: _program(source, queue), (kernel.source for kernel in kernels))
-    launcher = _Enqueuer(queue, {*part.inputs, *part.outputs})
+    programs = compiler.in_parallel(lambda source: program_for(source, queue), (kernel.source for kernel in kernels))
+    launcher = Enqueuer(queue, {*part.inputs, *part.outputs})
     return [kernel.step((kernel, programs[kernel.source]), launcher) for kernel in kernels]
 
 
 @lru_cache(maxsize=1024)
-def _program(source: str, queue: Queue) -> Any:
+def program_for(source: str, queue: Queue) -> Any:
     context = queue.commands.context
 
     def compile() -> bytes:
@@ -63,7 +63,7 @@ class _Launch:
             self.native.set_arg(place, packed)
 
 
-class _Enqueuer(Launcher):
+class Enqueuer(Launcher):
     def __init__(self, queue: Queue, boundary: set[TensorInfo]) -> None:
         self._queue, self._boundary = queue, boundary
 

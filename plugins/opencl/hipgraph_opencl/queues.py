@@ -1,9 +1,11 @@
 """The OpenCL devices of this machine, each with its context and queue."""
 
+import ctypes
 import os
 import threading
 from functools import cache, cached_property
 from typing import Any
+from weakref import WeakSet
 
 import pyopencl as cl
 
@@ -14,6 +16,16 @@ from hipgraph_opencl.dialect import CPU, GPU
 
 _OPENED_BY = os.getpid()
 _lock = threading.Lock()
+_live: WeakSet[Any] = WeakSet()  # queues and buffers
+
+
+def _keep_for_the_parent() -> None:
+    """A forked child shares them with its parent, and releasing one there would destroy it for both."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(_live)))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_for_the_parent)
 
 
 def check_process() -> None:
@@ -42,6 +54,7 @@ class Queue:
 
     @cached_property
     def _opened(self) -> Any:
+        _live.add(self)
         return cl.CommandQueue(cl.Context([self.native]))
 
     @property
@@ -55,6 +68,10 @@ class Queue:
         self.commands.finish()
 
 
+class _Block(cl.Buffer):  # type: ignore[misc]
+    """A buffer that weak references can name."""
+
+
 class OpenclDevice(Device):
     """A device with memory of its own. A CPU needs none: its kernels work on the host's arrays in place."""
 
@@ -63,7 +80,9 @@ class OpenclDevice(Device):
         self.is_discrete = not queue.is_cpu and not queue.native.host_unified_memory
 
     def allocate(self, nbytes: int) -> Any:
-        return cl.Buffer(self._queue.commands.context, cl.mem_flags.READ_WRITE, nbytes)
+        block = _Block(self._queue.commands.context, cl.mem_flags.READ_WRITE, nbytes)
+        _live.add(block)
+        return block
 
     def upload(self, memory: Region, data: Bytes, stream: Stream) -> None:
         cl.enqueue_copy(self._queue.commands, memory.block, data, dst_offset=memory.offset)

@@ -1,0 +1,20 @@
+"""The traits of one kind of GPU."""
+
+from dataclasses import dataclass
+
+from hipgraph.compiler import Target
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware(Target):
+    is_gpu: bool = True
+    max_threads: int = 512
+    architecture: str  # such as "sm_90" or "gfx942"
+    shared_bytes: int  # the most that one group may use
+    warp_size: int
+    overlaps: bool = False  # a kernel may start while the one before it ends (programmatic dependent launch)
+
+    @property
+    def capability(self) -> int | None:
+        """NVIDIA's compute capability; None for AMD."""
+        return int(self.architecture[3:]) if self.architecture.startswith("sm_") else None

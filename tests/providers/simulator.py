@@ -1,0 +1,103 @@
+"""An engine that runs the CuPy provider's schedules on the CPU: Triton in its interpreter, the rest through OpenCL."""
+
+import importlib.util
+import os
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import cases
+import numpy as np
+import torch
+from hipgraph_cupy.gpu import Gpu
+from hipgraph_opencl import launcher
+from hipgraph_opencl.dialect import GPU
+from hipgraph_opencl.queues import queues
+
+from hipgraph import compiler
+from hipgraph.plugin import Engine, Launcher, Support, hookimpl, raw_bytes
+from hipgraph.runtime.discovery import provider_registered
+
+# The interpreter has no bfloat16, so it takes the float32 products that AMD's hardware gets.
+HARDWARE = Gpu(cores=132, architecture="gfx942", shared_bytes=232448, warp_size=32, max_threads=256)
+
+
+class Interpreter(Launcher):
+    def record(self, steps, owned, borrowed):
+        def run(memories, arguments, stream):
+            memory = {**owned, **{tensor: memories[slot] for tensor, slot in borrowed.items()}}
+            for kernel, function in (step.work for step in steps):
+                pointers = [pointer(memory[tensor], tensor.data_type) for tensor in kernel.tensors]
+                packed = zip(kernel.params, kernel.packed_params(arguments), strict=True)
+                values = [np.frombuffer(data, param.type.storage.numpy).item() for param, data in packed]
+                with np.errstate(all="ignore"):
+                    function[(kernel.group_count(arguments),)](*pointers, *values)
+
+        return run
+
+
+def pointer(array, data_type):
+    name = data_type.numpy.name.replace("bool", "uint8")
+    return torch.from_numpy(raw_bytes(array)).view(getattr(torch, name))
+
+
+def interpreted(kernel, folder):
+    import triton.language as tl
+
+    path = folder / f"kernel{len(os.listdir(folder))}.py"
+    path.write_text(kernel.source)
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    names = ("erf", "exp", "expm1", "log", "log1p", "rsqrt", "sin", "tan", "tanh", "ceil", "floor")
+    module.libdevice = SimpleNamespace(**{name: partial(elementwise, tl, getattr(torch, name)) for name in names})
+    return getattr(module, kernel.name)
+
+
+def elementwise(tl, function, x):
+    data = function(torch.from_numpy(np.array(x.handle.data))).numpy()
+    return tl.tensor(type(x.handle)(data, x.handle.dtype), x.type)
+
+
+class Simulator(Engine):
+    name = "simulator"
+    attribute_types = compiler.ATTRIBUTE_TYPES
+    takes_size_arguments = True
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    @hookimpl
+    def hipgraph_engines(self):
+        return [self]
+
+    def support(self, node, graph, device):
+        return Support.yes(1)
+
+    def build(self, part, device):
+        queue, steps = queues()["cpu"], []
+        for stage in compiler.fused_stages(part, HARDWARE):
+            kernel, job = HARDWARE.generate(stage)
+            if job.is_triton:
+                steps.append(kernel.step((kernel, interpreted(kernel, self.folder)), Interpreter()))
+            else:
+                kernel = compiler.c_kernel(stage, HARDWARE, GPU)
+                steps.append(
+                    kernel.step((kernel, launcher.program_for(kernel.source, queue)), launcher.Enqueuer(queue, set()))
+                )
+        return steps
+
+
+def check(name):
+    graph, inputs = cases.ALL[name]()
+    plan = graph.build(Simulator.name)
+    assert "Triton" in plan.explain()
+    cases.assert_agree(graph, cases.run(plan, inputs), graph.build("numpy")(inputs))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch, provider_registered(Simulator(Path(scratch))):
+        for case_name in sys.argv[1:]:
+            check(case_name)
+            print(case_name, flush=True)
