@@ -34,6 +34,7 @@ PAYLOADS: dict[type[ops.Op], Table] = {
         Field("index_plane", PER_AXIS, Rule.OMITTED),
     ),
     ops.ResampleFwd: Table("hipgraph.resample", *POOLING, GENERATE_INDEX, _INDEX_MODE),
+    ops.ResampleBwd: Table("hipgraph.resample_bwd", *POOLING, _INDEX_MODE),
     ops.Quantize: Table("hipgraph.quantize", *_AFFINE),
     ops.Dequantize: Table("hipgraph.dequantize", *_AFFINE),
     ops.Reshape: Table("hipgraph.reshape", Field("dim", PER_AXIS)),

@@ -70,3 +70,8 @@ def overlaps_itself(shape: Shape) -> bool:
 def same_strides(dim: Dims, first: Dims, second: Dims) -> bool:
     """Whether two sets of strides address alike. The stride of a size-1 axis means nothing."""
     return all(d == 1 or a == b for d, a, b in zip(dim, first, second, strict=True))
+
+
+def is_dense(shape: Shape) -> bool:
+    """Whether the elements fill their span, in rising order along every axis."""
+    return same_strides(shape.dim, shape.stride, like(shape, shape.dim).stride)

@@ -24,6 +24,7 @@ class Op:
     inputs: ClassVar[tuple[str, ...]] = ("x",)
     outputs: ClassVar[tuple[str, ...]] = ("y",)
     optional: ClassVar[tuple[str, ...]] = ()  # ports that may be absent
+    ragged_ports: ClassVar[tuple[str, ...]] = ()  # those whose tensors may be ragged
     moves_data: ClassVar[bool] = False  # copies elements of port x, with no arithmetic
 
     @property

@@ -153,10 +153,15 @@ class GraphStructure:
         name: str = "",
         compute_data_type: Any = None,
     ) -> dict[str, Tensor]:
-        """Adds a node and returns its new, virtual results. A node that breaks a shape rule is not added."""
+        """Adds a node and returns its new, virtual results. A node that breaks a shape rule is not added.
+
+        `outputs` lists ports, or maps them to their dims.
+        """
         name = text("a name", name) or f"{op.kind}_{len(self.nodes)}"
         operands = {port: self.operand(given) for port, given in inputs.items() if given is not None}
         results = {port: Tensor(self, is_virtual=True) for port in (op.outputs if outputs is None else outputs)}
+        for port, dim in outputs.items() if isinstance(outputs, Mapping) else ():
+            results[port].declared.dim = dim
         node = Node(op, operands, results, name, _optional_type(compute_data_type))
         if all(t.dim for t in operands.values()):
             for tensor in operands.values():

@@ -1,15 +1,27 @@
 """One module for each family of ops: its attributes, shape rule and builder methods."""
 
 from hipgraph.graph.node import Op
-from hipgraph.ops.contraction import ContractionBuilder, ConvMode, ConvolutionFwd, Matmul
-from hipgraph.ops.custom import CustomOp
-from hipgraph.ops.movement import Gather, Reshape, Transpose
-from hipgraph.ops.normalization import (
+from hipgraph.ops.attention import AttentionImplementation, DiagonalAlignment, Sdpa, SdpaBackward
+from hipgraph.ops.attention_builder import AttentionBuilder
+from hipgraph.ops.batchnorm import (
+    Batchnorm,
+    BatchnormBackward,
+    BatchnormBuilder,
     BatchnormInference,
     BatchnormInferenceVarianceExt,
+)
+from hipgraph.ops.block_scale import BlockScaleBuilder, BlockScaleDequantize, BlockScaleQuantize
+from hipgraph.ops.convolution import ConvMode, ConvolutionBuilder, ConvolutionBwd, ConvolutionFwd, ConvolutionWrw
+from hipgraph.ops.custom import CustomBuilder, CustomOp
+from hipgraph.ops.matmul import Matmul, MatmulBuilder, MoeGroupedMatmul, MoeGroupedMatmulBwd, MoeGroupedMatmulMode
+from hipgraph.ops.movement import Gather, Reshape, Transpose
+from hipgraph.ops.normalization import (
     Layernorm,
+    LayernormBackward,
     NormalizationBuilder,
     NormFwdPhase,
+    RMSNorm,
+    RMSNormBackward,
     Softmax,
 )
 from hipgraph.ops.pointwise import Pointwise, PointwiseMode
@@ -20,38 +32,67 @@ from hipgraph.ops.resample import (
     MaxUnpool,
     PaddingMode,
     ResampleBuilder,
+    ResampleBwd,
     ResampleFwd,
     ResampleMode,
 )
 
 __all__ = [
+    "AttentionImplementation",
+    "Batchnorm",
+    "BatchnormBackward",
     "BatchnormInference",
     "BatchnormInferenceVarianceExt",
+    "BlockScaleDequantize",
+    "BlockScaleQuantize",
     "ConvMode",
+    "ConvolutionBwd",
     "ConvolutionFwd",
+    "ConvolutionWrw",
     "CustomOp",
     "Dequantize",
+    "DiagonalAlignment",
     "Gather",
     "GraphBuilder",
     "IndexMode",
     "Layernorm",
+    "LayernormBackward",
     "Matmul",
     "MaxUnpool",
+    "MoeGroupedMatmul",
+    "MoeGroupedMatmulBwd",
+    "MoeGroupedMatmulMode",
     "NormFwdPhase",
     "Op",
     "PaddingMode",
     "Pointwise",
     "PointwiseMode",
     "Quantize",
+    "RMSNorm",
+    "RMSNormBackward",
     "Reduction",
     "ReductionMode",
+    "ResampleBwd",
     "ResampleFwd",
     "ResampleMode",
     "Reshape",
+    "Sdpa",
+    "SdpaBackward",
     "Softmax",
     "Transpose",
 ]
 
 
-class GraphBuilder(QuantizationBuilder, ContractionBuilder, NormalizationBuilder, ReductionBuilder, ResampleBuilder):
+class GraphBuilder(
+    QuantizationBuilder,
+    AttentionBuilder,
+    BatchnormBuilder,
+    BlockScaleBuilder,
+    ConvolutionBuilder,
+    CustomBuilder,
+    MatmulBuilder,
+    NormalizationBuilder,
+    ReductionBuilder,
+    ResampleBuilder,
+):
     """A graph with the builder methods of every op."""

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict, Unpack
 
+import numpy as np
+
 from hipgraph.errors import InvalidGraphError
 from hipgraph.graph.layout import Dims
 from hipgraph.graph.node import Op
@@ -18,10 +20,16 @@ class NodeOptions(TypedDict, total=False):
 
 
 class Builder(GraphStructure):
-    def apply(self, op: Op, inputs: Mapping[str, Operand | None], **options: Unpack[NodeOptions]) -> Tensor:
-        """Adds a node with one result."""
-        port = op.outputs[0]
-        return self.add_node(op, inputs, (port,), **options)[port]
+    def apply(
+        self,
+        op: Op,
+        inputs: Mapping[str, Operand | None],
+        dim: Iterable[int] | None = None,
+        **options: Unpack[NodeOptions],
+    ) -> Tensor:
+        """Adds a node with one result, whose dims may be given."""
+        port, declared = op.outputs[0], () if dim is None else integers("output_dim", dim)
+        return self.add_node(op, inputs, {port: declared}, **options)[port]
 
     def rank_of(self, operand: Operand) -> int:
         tensor = self.operand(operand)
@@ -40,3 +48,13 @@ def paddings(padding: PerAxis, pre: PerAxis | None, post: PerAxis | None, count:
         per_axis("padding", padding if pre is None else pre, count),
         per_axis("padding", padding if post is None else post, count),
     )
+
+
+def float32(what: str, value: object) -> float | None:
+    """Files hold settings as float32. Rounding here makes a graph and its saved copy agree."""
+    if value is None:
+        return None
+    if not isinstance(value, int | float | np.number):
+        raise InvalidGraphError(f"{what} must be a number, got {value!r}")
+    with np.errstate(over="ignore"):
+        return float(np.float32(value))

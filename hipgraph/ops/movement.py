@@ -91,6 +91,11 @@ class MovementBuilder(Builder):
         """NumPy's `take`. Negative indices count from the end, and those out of range give 0."""
         return self.apply(Gather(integer("axis", axis)), {"x": x, "index": index}, **options)
 
+    def raised(self, x: Tensor, rank: int) -> Tensor:
+        """x with leading axes of size 1, up to `rank`."""
+        missing = rank - self.rank_of(x)
+        return self.reshape(x, (1,) * missing + (-1, *x.dim[1:])) if missing > 0 and isinstance(x, Tensor) else x
+
     def per_channel(self, values: Tensor, x: Tensor) -> Tensor:
         """A 1-D tensor reshaped to lie along the channel axis of x. Other ranks pass through."""
         rank = self.rank_of(x)

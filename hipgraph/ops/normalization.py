@@ -1,4 +1,4 @@
-"""Batch norm inference, layer norm and softmax."""
+"""Layer norm, RMS norm and softmax, which normalize rows."""
 
 from dataclasses import dataclass, replace
 from typing import Self, Unpack
@@ -13,7 +13,9 @@ from hipgraph.graph.structure import Operand
 from hipgraph.graph.tensor import Tensor, integer
 from hipgraph.ops.builder import NodeOptions
 from hipgraph.ops.movement import MovementBuilder
-from hipgraph.ops.rules import check_scalar, checked_axis, required
+from hipgraph.ops.rules import check_dims, check_scalar, check_together, checked_axis, required
+
+_STATISTICS = ("mean", "inv_variance", "inv_rms")
 
 
 class NormFwdPhase(Choice):
@@ -32,74 +34,118 @@ class Normalization(Op):
         x = type_of(node.inputs["x"])
         return x if x.is_float else super().result_type(node)
 
+    def fixed_types(self, node: Node) -> dict[str, DataType]:
+        """Statistics are wide. A parameter's gradient, or next value, has that parameter's type."""
+        source = common_type(node.inputs.values())
+        types = dict.fromkeys(_STATISTICS, source.widened if source.is_float else DataType.FLOAT)
+        for port in node.outputs.keys() - {"y", "dx", *_STATISTICS}:
+            model = type_of(node.inputs["scale" if port.startswith("d") else port.replace("next", "prev")])
+            types[port] = model if model.is_float else DataType.FLOAT
+        return types
+
 
 @dataclass(frozen=True)
-class BatchnormInference(Normalization):
-    method, label = "batchnorm_inference", "BatchnormInference"
-    inputs = ("x", "mean", "inv_variance", "scale", "bias")
+class RowNorm(Normalization):
+    """Normalizes the last axes of x, which the scale covers."""
+
+    def axis_count(self, node: Node) -> int:
+        raise NotImplementedError
 
     def shapes(self, node: Node) -> dict[str, Shape]:
-        return _batchnorm_shapes(node)
+        x, scale, count = node.inputs["x"], node.inputs["scale"], self.axis_count(node)
+        if not count <= len(scale.dim) <= len(x.dim) or scale.dim != (1,) * (len(scale.dim) - count) + x.dim[-count:]:
+            raise InvalidGraphError(f"scale {scale.dim} must equal the last {count} dims of x {x.dim}, after any 1s")
+        rows = x.dim[:-count]
+        for port, tensor in node.inputs.items():
+            if port == "epsilon":
+                check_scalar(port, tensor)
+            elif port in ("bias", "dy") and tensor.dim != (model := scale if port == "bias" else x).dim:
+                raise InvalidGraphError(f"{port} {tensor.dim} and {model} {model.dim} must have the same dims")
+            elif port in _STATISTICS and tensor.dim != rows:
+                check_dims(port, tensor, *rows, *(1,) * count)
+        shapes = {}
+        for port, tensor in node.outputs.items():
+            if port not in _STATISTICS:
+                shapes[port] = layout.copied((x if port in ("y", "dx") else scale).shape)
+            elif rows and tensor.declared.dim == rows:
+                shapes[port] = layout.packed(rows)
+            else:
+                shapes[port] = layout.like(x.shape, rows + (1,) * count)
+        return shapes
 
 
 @dataclass(frozen=True)
-class BatchnormInferenceVarianceExt(Normalization):
-    method, label = "batchnorm_inference_variance_ext", "BatchnormInferenceVarianceExt"
-    inputs = ("x", "mean", "variance", "scale", "bias", "epsilon")
+class LayerStatistics(RowNorm):
+    normalized_dim_count: int = 0  # 0 derives it from the scale
 
-    def shapes(self, node: Node) -> dict[str, Shape]:
-        check_scalar("epsilon", node.inputs["epsilon"])
-        return _batchnorm_shapes(node)
+    def axis_count(self, node: Node) -> int:
+        scale = node.inputs["scale"].dim
+        if self.normalized_dim_count > 0 or len(scale) < len(node.inputs["x"].dim):
+            return self.normalized_dim_count if self.normalized_dim_count > 0 else len(scale)
+        return len(scale) - next((axis for axis, d in enumerate(scale) if d != 1), len(scale) - 1)
 
-
-def _batchnorm_shapes(node: Node) -> dict[str, Shape]:
-    x = node.inputs["x"]
-    if len(x.dim) < 2:
-        raise InvalidGraphError(f"x needs batch and channel axes, got dims {x.dim}")
-    per_channel = (1, x.dim[1]) + (1,) * (len(x.dim) - 2)
-    for port, tensor in node.inputs.items():
-        if port not in ("x", "epsilon") and tensor.dim != per_channel:
-            raise InvalidGraphError(f"{port} must have dims {per_channel} for x {x.dim}, got {tensor.dim}")
-    return {"y": layout.copied(x.shape)}
+    def settled(self, node: Node) -> Self:
+        return replace(self, normalized_dim_count=self.axis_count(node))
 
 
 @dataclass(frozen=True)
-class Layernorm(Normalization):
+class Layernorm(LayerStatistics):
     method, label = "layernorm", "LayerNorm"
     inputs = ("x", "scale", "bias", "epsilon")
     outputs, optional = ("y", "mean", "inv_variance"), ("mean", "inv_variance")
 
-    normalized_dim_count: int = 0  # 0 derives it from the scale
     forward_phase: NormFwdPhase | None = NormFwdPhase.INFERENCE
 
-    def settled(self, node: Node) -> Self:
-        if self.normalized_dim_count > 0:
-            return self
-        scale = node.inputs["scale"].dim
-        if len(scale) < len(node.inputs["x"].dim):
-            return replace(self, normalized_dim_count=len(scale))
-        first = next((axis for axis, d in enumerate(scale) if d != 1), len(scale) - 1)
-        return replace(self, normalized_dim_count=len(scale) - first)
+    def shapes(self, node: Node) -> dict[str, Shape]:
+        required("forward_phase", self.forward_phase)
+        return super().shapes(node)
+
+
+@dataclass(frozen=True)
+class LayernormBackward(LayerStatistics):
+    method, label = "layernorm_backward", "LayerNormBwd"
+    inputs, outputs = ("dy", "x", "scale", "mean", "inv_variance", "epsilon"), ("dx", "dscale", "dbias")
+    optional = ("mean", "inv_variance", "epsilon")
 
     def shapes(self, node: Node) -> dict[str, Shape]:
-        x, scale, bias = (node.inputs[port] for port in ("x", "scale", "bias"))
-        required("forward_phase", self.forward_phase)
-        check_scalar("epsilon", node.inputs["epsilon"])
-        count = self.settled(node).normalized_dim_count
-        if not count <= len(scale.dim) <= len(x.dim) or scale.dim != ((1,) * (len(scale.dim) - count) + x.dim[-count:]):
-            raise InvalidGraphError(f"scale {scale.dim} must equal the last {count} dims of x {x.dim}, after any 1s")
-        if bias.dim != scale.dim:
-            raise InvalidGraphError(f"bias {bias.dim} and scale {scale.dim} must have the same dims")
-        rows = x.dim[:-count]
-        shapes = {"y": layout.copied(x.shape)}
-        for port in node.outputs.keys() - {"y"}:
-            is_short = rows and node.outputs[port].declared.dim == rows
-            shapes[port] = layout.packed(rows) if is_short else layout.like(x.shape, rows + (1,) * count)
-        return shapes
+        check_together(node, "mean", "inv_variance")
+        return super().shapes(node)
 
-    def fixed_types(self, node: Node) -> dict[str, DataType]:
-        source = common_type(node.inputs.values())
-        return dict.fromkeys(self.optional, source.widened if source.is_float else DataType.FLOAT)
+
+@dataclass(frozen=True)
+class RootMeanSquare(RowNorm):
+    normalized_dim_count: int = 0  # files have no such field: there the scale's dims say it
+
+    def axis_count(self, node: Node) -> int:
+        x, scale = node.inputs["x"].dim, node.inputs["scale"].dim
+        if len(x) != len(scale) or len(x) < 2:
+            raise InvalidGraphError(f"x {x} and scale {scale} need the same rank, at least 2")
+        count = next((n for n in range(1, len(x)) if x[-n] != scale[-n]), len(x)) - 1
+        return self.normalized_dim_count or max(count, 1)
+
+    def settled(self, node: Node) -> Self:
+        return replace(self, normalized_dim_count=self.axis_count(node))
+
+
+@dataclass(frozen=True)
+class RMSNorm(RootMeanSquare):
+    method, label = "rmsnorm", "RmsNorm"
+    inputs, outputs, optional = ("x", "scale", "epsilon", "bias"), ("y", "inv_rms"), ("bias", "inv_rms")
+
+    forward_phase: NormFwdPhase | None = NormFwdPhase.INFERENCE
+
+    def shapes(self, node: Node) -> dict[str, Shape]:
+        required("forward_phase", self.forward_phase)
+        return super().shapes(node)
+
+
+@dataclass(frozen=True)
+class RMSNormBackward(RootMeanSquare):
+    method, label = "rmsnorm_backward", "RmsNormBwd"
+    inputs, outputs, optional = ("dy", "x", "scale", "inv_rms"), ("dx", "dscale", "dbias"), ("dbias",)
+
+    def shapes(self, node: Node) -> dict[str, Shape]:
+        return super().shapes(node) | {"dx": layout.copied(node.inputs["dy"].shape)}
 
 
 @dataclass(frozen=True)
@@ -117,36 +163,6 @@ class Softmax(Normalization):
 
 
 class NormalizationBuilder(MovementBuilder):
-    def batchnorm_inference(
-        self,
-        x: Tensor,
-        mean: Tensor,
-        inv_variance: Tensor,
-        scale: Tensor,
-        bias: Tensor,
-        **options: Unpack[NodeOptions],
-    ) -> Tensor:
-        """scale * (x - mean) * inv_variance + bias, where inv_variance is 1 / sqrt(variance + epsilon)."""
-        parameters = self._per_channel(x, mean=mean, inv_variance=inv_variance, scale=scale, bias=bias)
-        return self.apply(BatchnormInference(), {"x": x, **parameters}, **options)
-
-    def batchnorm_inference_variance_ext(
-        self,
-        x: Tensor,
-        mean: Tensor,
-        variance: Tensor,
-        scale: Tensor,
-        bias: Tensor,
-        epsilon: Operand = 1e-5,
-        **options: Unpack[NodeOptions],
-    ) -> Tensor:
-        """scale * (x - mean) / sqrt(variance + epsilon) + bias."""
-        parameters = self._per_channel(x, mean=mean, variance=variance, scale=scale, bias=bias)
-        return self.apply(BatchnormInferenceVarianceExt(), {"x": x, **parameters, "epsilon": epsilon}, **options)
-
-    def _per_channel(self, x: Tensor, **parameters: Tensor) -> dict[str, Tensor]:
-        return {port: self.per_channel(tensor, x) for port, tensor in parameters.items()}
-
     def layernorm(
         self,
         x: Tensor,
@@ -164,8 +180,63 @@ class NormalizationBuilder(MovementBuilder):
         """
         op = Layernorm(integer("normalized_dim_count", normalized_dim_count), NormFwdPhase.parse(forward_phase))
         ports = op.outputs if op.forward_phase is NormFwdPhase.TRAINING else ("y",)
-        results = self.add_node(op, {"x": x, "scale": scale, "bias": bias, "epsilon": epsilon}, ports, **options)
-        return results["y"], results.get("mean"), results.get("inv_variance")
+        made = self.add_node(op, {"x": x, "scale": scale, "bias": bias, "epsilon": epsilon}, ports, **options)
+        return made["y"], made.get("mean"), made.get("inv_variance")
+
+    def layernorm_backward(
+        self,
+        dy: Tensor,
+        x: Tensor,
+        scale: Tensor,
+        mean: Tensor | None = None,
+        inv_variance: Tensor | None = None,
+        *,
+        epsilon: Operand | None = None,
+        normalized_dim_count: int = 0,
+        **options: Unpack[NodeOptions],
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns dx, dscale and dbias. Statistics that are left out are recomputed with `epsilon`, or 1e-5."""
+        op = LayernormBackward(integer("normalized_dim_count", normalized_dim_count))
+        tensors = (dy, x, scale, mean, inv_variance, epsilon)
+        made = self.add_node(op, dict(zip(op.inputs, tensors, strict=True)), **options)
+        return made["dx"], made["dscale"], made["dbias"]
+
+    def rmsnorm(
+        self,
+        x: Tensor,
+        scale: Tensor,
+        bias: Tensor | None = None,
+        epsilon: Operand = 1e-5,
+        *,
+        forward_phase: NormFwdPhase | str = NormFwdPhase.INFERENCE,
+        **options: Unpack[NodeOptions],
+    ) -> tuple[Tensor, Tensor | None]:
+        """Returns y, and inv_rms if the phase is "training". A scale or bias of lower rank gets leading 1s."""
+        op, rank = RMSNorm(forward_phase=NormFwdPhase.parse(forward_phase)), self.rank_of(x)
+        inputs = {
+            "x": x,
+            "scale": self.raised(scale, rank),
+            "epsilon": epsilon,
+            "bias": bias and self.raised(bias, rank),
+        }
+        made = self.add_node(op, inputs, op.outputs if op.forward_phase is NormFwdPhase.TRAINING else ("y",), **options)
+        return made["y"], made.get("inv_rms")
+
+    def rmsnorm_backward(
+        self,
+        dy: Tensor,
+        x: Tensor,
+        scale: Tensor,
+        inv_rms: Tensor,
+        *,
+        compute_dbias: bool = False,
+        **options: Unpack[NodeOptions],
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Returns dx, dscale, and dbias if it is asked for."""
+        op = RMSNormBackward()
+        inputs = {"dy": dy, "x": x, "scale": self.raised(scale, self.rank_of(x)), "inv_rms": inv_rms}
+        made = self.add_node(op, inputs, op.outputs[: 3 if compute_dbias else 2], **options)
+        return made["dx"], made["dscale"], made.get("dbias")
 
     def softmax(self, x: Tensor, axis: int = -1, **options: Unpack[NodeOptions]) -> Tensor:
         return self.apply(Softmax(integer("axis", axis)), {"x": x}, **options)

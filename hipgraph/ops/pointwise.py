@@ -4,8 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self, Unpack
 
-import numpy as np
-
 from hipgraph.errors import InvalidGraphError
 from hipgraph.graph import layout
 from hipgraph.graph.choice import Choice
@@ -14,7 +12,7 @@ from hipgraph.graph.layout import Dims, Shape
 from hipgraph.graph.node import Node, Op
 from hipgraph.graph.structure import Operand
 from hipgraph.graph.tensor import Tensor, integer
-from hipgraph.ops.builder import NodeOptions
+from hipgraph.ops.builder import NodeOptions, float32
 from hipgraph.ops.movement import MovementBuilder
 from hipgraph.ops.rules import checked_axis, required
 
@@ -178,16 +176,6 @@ def broadcast(dims: list[Dims]) -> Dims:
     return tuple(max(sizes, default=1) for sizes in columns)
 
 
-def _float32(what: str, value: float | None) -> float | None:
-    """Files hold settings as float32. Rounding here makes a graph and its saved copy agree."""
-    if value is None:
-        return None
-    if not isinstance(value, int | float | np.number):
-        raise InvalidGraphError(f"{what} must be a number, got {value!r}")
-    with np.errstate(over="ignore"):
-        return float(np.float32(value))
-
-
 def _unary(mode: str) -> Callable[..., Tensor]:
     def method(self: "PointwiseBuilder", x: Operand, **options: Unpack[NodeOptions]) -> Tensor:
         return self.pointwise(mode, x, **options)
@@ -222,12 +210,12 @@ class PointwiseBuilder(MovementBuilder):
         """Any of hipDNN's modes. A `_bwd` mode takes dy and then x; `binary_select` takes its mask last."""
         op = Pointwise(
             PointwiseMode.parse(mode),
-            _float32("relu_lower_clip", relu_lower_clip),
-            _float32("relu_upper_clip", relu_upper_clip),
-            _float32("relu_lower_clip_slope", relu_lower_clip_slope),
-            _float32("swish_beta", swish_beta),
-            _float32("elu_alpha", elu_alpha),
-            _float32("softplus_beta", softplus_beta),
+            float32("relu_lower_clip", relu_lower_clip),
+            float32("relu_upper_clip", relu_upper_clip),
+            float32("relu_lower_clip_slope", relu_lower_clip_slope),
+            float32("swish_beta", swish_beta),
+            float32("elu_alpha", elu_alpha),
+            float32("softplus_beta", softplus_beta),
             None if axis is None else integer("axis", axis),
         )
         for setting, family in _SETTINGS.items():

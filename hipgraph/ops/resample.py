@@ -15,7 +15,7 @@ from hipgraph.graph.node import Node, Op, not_set, type_of
 from hipgraph.graph.tensor import Tensor
 from hipgraph.ops.builder import Builder, NodeOptions, PerAxis, paddings, per_axis
 from hipgraph.ops.movement import Movement
-from hipgraph.ops.rules import check_per_axis, required, spatial_rank
+from hipgraph.ops.rules import check_dims, check_integer, check_per_axis, required, spatial_rank
 
 
 class ResampleMode(Choice):
@@ -51,6 +51,15 @@ class Windowed(Op):
         count = spatial_rank(x)
         check_per_axis(count, 0, pre_padding=self.pre_padding, post_padding=self.post_padding)
         check_per_axis(count, 1, stride=self.stride, window=self.window)
+
+    def unpooled(self, pooled: Tensor, plane: Dims | None, has_flat_index: bool) -> Shape:
+        """The shape on the pool's input side. Its plane defaults to the smallest that gives `pooled`."""
+        if has_flat_index and not plane:
+            raise not_set("a flat index from outside the graph needs output_dim=, the dims that it counts in")
+        axes = zip(pooled.dim[2:], self.stride, self.margins, strict=True)
+        plane = plane or tuple((d - 1) * stride + margin for d, stride, margin in axes)
+        check_per_axis(len(self.window), 1, output_dim=plane)
+        return layout.like(pooled.shape, (*pooled.dim[:2], *plane))
 
     @property
     def margins(self) -> Dims:
@@ -132,11 +141,48 @@ class MaxUnpool(Windowed, Movement):
         if index.dim != x.dim:
             raise InvalidGraphError(f"index {index.dim} and x {x.dim} must have the same dims")
         plane = self.output_dim or node.outputs["y"].declared.dim[2:] or _pool_behind(index)[1]
-        if self.settled(node).index_mode is IndexMode.FLAT and not plane:
-            raise not_set("a flat index from outside the graph needs output_dim=, the dims that it counts in")
-        plane = plane or tuple((d - 1) * s + m for d, s, m in zip(x.dim[2:], self.stride, self.margins, strict=True))
-        check_per_axis(len(self.window), 1, output_dim=plane, index_plane=self.index_plane or plane)
-        return {"y": layout.like(x.shape, (*x.dim[:2], *plane))}
+        if self.index_plane:
+            check_per_axis(len(self.window), 1, index_plane=self.index_plane)
+        return {"y": self.unpooled(x, plane, self.settled(node).index_mode is IndexMode.FLAT)}
+
+
+@dataclass(frozen=True)
+class ResampleBwd(Windowed):
+    method, label = "resample_bwd", "ResampleBwd"
+    inputs, outputs, optional = ("dy", "index"), ("dx",), ("index",)
+
+    resample_mode: ResampleMode | None
+    padding_mode: PaddingMode | None = None  # it changes no gradient, since padding's index names no cell
+    index_mode: IndexMode = IndexMode.FLAT
+
+    @property
+    def real_valued(self) -> bool:
+        return self.resample_mode is not ResampleMode.MAXPOOL
+
+    def operands(self, node: Node) -> list[Tensor]:
+        return [node.inputs["dy"]]
+
+    def shapes(self, node: Node) -> dict[str, Shape]:
+        dy, index, dim = node.inputs["dy"], node.inputs.get("index"), node.outputs["dx"].declared.dim
+        is_max = required("resample_mode", self.resample_mode) is ResampleMode.MAXPOOL
+        self.check_window(dy)
+        if is_max != bool(index):
+            raise not_set("maxpool needs its index") if is_max else InvalidGraphError("only maxpool has an index")
+        plane: Dims | None = dim[2:]
+        if index:
+            check_dims("index", index, *dy.dim)
+            pool, source = _pool_behind(index)
+            if pool and pool.index_mode is not self.index_mode:
+                raise InvalidGraphError(
+                    f"index_mode is {self.index_mode}, but the pool makes a {pool.index_mode} index"
+                )
+            plane = plane or source
+        return {"dx": self.unpooled(dy, plane, bool(index) and self.index_mode is IndexMode.FLAT)}
+
+    def fixed_types(self, node: Node) -> dict[str, DataType]:
+        if "index" in node.inputs:
+            check_integer("index", node.inputs["index"])
+        return {}
 
 
 def _pool_behind(index: Tensor) -> tuple[ResampleFwd | None, Dims | None]:
@@ -145,6 +191,11 @@ def _pool_behind(index: Tensor) -> tuple[ResampleFwd | None, Dims | None]:
     if node and isinstance(node.op, ResampleFwd) and node.outputs.get("index") is index:
         return node.op, node.inputs["x"].dim[2:]
     return None, None
+
+
+def _plane(pooled: Tensor, output_dim: PerAxis | None) -> Dims | None:
+    dim = None if output_dim is None else per_axis("output_dim", output_dim, len(pooled.dim) - 2)
+    return dim[2:] if dim and len(dim) == len(pooled.dim) and dim[:2] == pooled.dim[:2] else dim
 
 
 class PaddedOptions(NodeOptions, total=False):
@@ -224,11 +275,34 @@ class ResampleBuilder(Builder):
         `output_dim` gives the result's dims, whole or spatial only.
         """
         geometry = self._geometry(x, window, stride, padding, pre_padding, post_padding)
-        plane = None if output_dim is None else per_axis("output_dim", output_dim, len(x.dim) - 2)
-        if plane and len(plane) == len(x.dim) and plane[:2] == x.dim[:2]:
-            plane = plane[2:]
+        plane = _plane(x, output_dim)
         op = MaxUnpool(*geometry, None if index_mode is None else IndexMode.parse(index_mode), plane)
         return self.apply(op, {"x": x, "index": index}, **options)
+
+    def resample_bwd(
+        self,
+        dy: Tensor,
+        mode: ResampleMode | str,
+        window: PerAxis,
+        stride: PerAxis | None = None,
+        padding: PerAxis = 0,
+        *,
+        index: Tensor | None = None,
+        pre_padding: PerAxis | None = None,
+        post_padding: PerAxis | None = None,
+        output_dim: PerAxis | None = None,
+        index_mode: IndexMode | str | None = None,
+        **options: Unpack[NodeOptions],
+    ) -> Tensor:
+        """The gradient of a pool's input. `output_dim` gives that input's dims, whole or spatial only."""
+        geometry = self._geometry(dy, window, stride, padding, pre_padding, post_padding)
+        pool = None if index is None else _pool_behind(self.operand(index))[0]
+        counted = IndexMode.parse(index_mode or (pool.index_mode if pool else IndexMode.FLAT))
+        op, plane = (
+            ResampleBwd(*geometry, ResampleMode.parse(mode), PaddingMode.ZERO_PAD, counted),
+            _plane(dy, output_dim),
+        )
+        return self.apply(op, {"dy": dy, "index": index}, plane and (*dy.dim[:2], *plane), **options)
 
     def _geometry(
         self,

@@ -4,7 +4,7 @@ from typing import TypeVar
 
 from hipgraph.errors import InvalidGraphError
 from hipgraph.graph.layout import Dims
-from hipgraph.graph.node import not_set, type_of
+from hipgraph.graph.node import Node, not_set, type_of
 from hipgraph.graph.tensor import Tensor
 
 T = TypeVar("T")
@@ -47,3 +47,17 @@ def check_scalar(what: str, tensor: Tensor) -> None:
 def check_integer(what: str, tensor: Tensor) -> None:
     if not type_of(tensor).is_integer:
         raise InvalidGraphError(f"{what} must have an integer type, got {tensor.data_type}")
+
+
+def check_dims(what: str, tensor: Tensor, *wanted: int | str) -> Dims:
+    """A string in `wanted` stands for any size, and names it in the message."""
+    dim = tensor.dim
+    if len(dim) != len(wanted) or any(d != w for d, w in zip(dim, wanted, strict=True) if isinstance(w, int)):
+        raise InvalidGraphError(f"{what} must have dims ({', '.join(map(str, wanted))}), got {dim}")
+    return dim
+
+
+def check_together(node: Node, *ports: str) -> None:
+    missing = [port for port in ports if port not in node.inputs and port not in node.outputs]
+    if 0 < len(missing) < len(ports):
+        raise not_set(f"{', '.join(ports)} come together, but {' and '.join(missing)} is missing")

@@ -15,7 +15,7 @@ from hipgraph import formats
 from hipgraph.graph import layout
 from hipgraph.graph.data_type import DataType
 from hipgraph.graph.layout import Dims, Shape
-from hipgraph.graph.node import Op, type_of
+from hipgraph.graph.node import Node, Op, type_of
 from hipgraph.graph.structure import GraphStructure
 from hipgraph.graph.tensor import Scalar, Tensor
 from hipgraph.graph.validation import arithmetic_type
@@ -37,7 +37,8 @@ class TensorInfo:
     value: Scalar | None = None
     is_runtime_scalar: bool = False  # each call passes it as a number
     alignment: int = VECTOR_ALIGNMENT  # of its lowest address, in bytes; the core guarantees it
-    ragged_offset_uid: int | None = None
+    ragged_offset_uid: int | None = None  # a node that has this tensor at port p reads that one at p_ragged_offset
+    ragged_offset_multiplier: int = 1
 
     @classmethod
     def scratch(cls, nbytes: int) -> TensorInfo:
@@ -114,10 +115,10 @@ class GraphView:
             NodeInfo(
                 node.op.settled(node),
                 node.name,
-                MappingProxyType({port: infos[t] for port, t in node.inputs.items()}),
+                MappingProxyType({port: infos[t] for port, t in (node.inputs | _ragged_offsets(node)).items()}),
                 MappingProxyType({port: infos[t] for port, t in node.outputs.items()}),
                 arithmetic_type(node, graph.defaults),
-                node.op.obstacle(node),
+                _obstacle(node),
             )
             for node in graph.nodes
         )
@@ -194,6 +195,20 @@ class GraphView:
         return found
 
 
+def _ragged_offsets(node: Node) -> dict[str, Tensor]:
+    tensors = node.inputs | node.outputs
+    return {f"{port}_ragged_offset": t.ragged_offset for port, t in tensors.items() if t.ragged_offset}
+
+
+def _obstacle(node: Node) -> str | None:
+    for port, tensor in (node.inputs | node.outputs).items():
+        if tensor.ragged_offset and port not in node.op.ragged_ports:
+            return f"tensor {tensor} is ragged, which {node.op.method} does not allow"
+        if tensor.ragged_offset and tensor.ragged_offset.producer:
+            return f"the ragged offset of {tensor} must be an input or a constant"
+    return node.op.obstacle(node)
+
+
 def _freeze(tensor: Tensor) -> TensorInfo:
     data_type, data = type_of(tensor), tensor.data
     if tensor.value is not None:
@@ -212,4 +227,5 @@ def _freeze(tensor: Tensor) -> TensorInfo:
         tensor.is_runtime_pass_by_value and tensor.value is None,
         VECTOR_ALIGNMENT if promised else data_type.itemsize,
         tensor.ragged_offset.uid if tensor.ragged_offset else None,
+        tensor.ragged_offset_multiplier,
     )

@@ -69,4 +69,4 @@ def check_fit(tensor: TensorInfo, shape: Shape) -> None:
 
 
 def is_dense(shape: Shape) -> bool:
-    return 0 in shape.dim or fits(shape, layout.like(shape, shape.dim))
+    return 0 in shape.dim or layout.is_dense(shape)

@@ -24,20 +24,15 @@ def ask(candidate: Candidate, node: NodeInfo, graph: GraphView) -> Support:
         for tensor in node.tensors:
             if tensor.data_type not in engine.data_types and tensor.value is None:
                 return Support.no(f"it does not take {tensor.data_type}, the type of {tensor}")
-        if reason := _obstacle(node):
-            return Support.no(reason)
+        if node.obstacle:
+            return Support.no(node.obstacle)
         answer = engine.support(node, graph, candidate.device)
         if not isinstance(answer, Support):
             raise TypeError(f"support() returned {answer!r}, not a Support")
-        reason = next(filter(None, map(_obstacle, answer.group)), None)
+        reason = next((member.obstacle for member in answer.group if member.obstacle), None)
     except Exception as error:
         return Support.no(f"it failed when asked: {describe_failure(error)}")
     return Support.no(reason) if reason else answer
-
-
-def _obstacle(node: NodeInfo) -> str | None:
-    ragged = next((t for t in node.tensors if t.ragged_offset_uid is not None), None)
-    return f"tensor {ragged} is ragged, which {node.op.method} does not allow" if ragged else node.obstacle
 
 
 class Verdict(NamedTuple):

@@ -1,0 +1,191 @@
+"""Convolution and its two gradients."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TypeVar, Unpack
+
+from hipgraph.errors import InvalidGraphError
+from hipgraph.graph import layout
+from hipgraph.graph.choice import Choice
+from hipgraph.graph.layout import Dims, Shape
+from hipgraph.graph.node import Node, not_set
+from hipgraph.graph.tensor import Tensor
+from hipgraph.ops.builder import NodeOptions, PerAxis, paddings, per_axis
+from hipgraph.ops.matmul import Contraction
+from hipgraph.ops.pointwise import PointwiseBuilder
+from hipgraph.ops.rules import check_per_axis, required, spatial_rank
+
+
+class ConvMode(Choice):
+    CONVOLUTION = 1
+    CROSS_CORRELATION = 2
+
+
+@dataclass(frozen=True)
+class Convolution(Contraction):
+    pre_padding: Dims
+    post_padding: Dims
+    stride: Dims
+    dilation: Dims
+    conv_mode: ConvMode | None = ConvMode.CROSS_CORRELATION
+
+    def check_settings(self, first: Tensor, second: Tensor) -> None:
+        count = spatial_rank(first)
+        required("conv_mode", self.conv_mode)
+        if len(first.dim) != len(second.dim):
+            raise InvalidGraphError(f"the inputs {first.dim} and {second.dim} differ in rank")
+        check_per_axis(count, 0, pre_padding=self.pre_padding, post_padding=self.post_padding)
+        check_per_axis(count, 1, stride=self.stride, dilation=self.dilation)
+
+    def forward_dims(self, x: Dims, w: Dims) -> Dims:
+        if len(w) != len(x) or min(*x, *w) < 1:
+            raise InvalidGraphError(f"weight {w} and image {x} need the same rank and positive dims")
+        groups, left_over = divmod(x[1], w[1])
+        if left_over:
+            raise InvalidGraphError(f"weight {w} expects {w[1]} input channels in each group, but image {x} has {x[1]}")
+        if w[0] % groups:
+            raise InvalidGraphError(f"the {w[0]} filters of weight {w} do not divide into {groups} groups")
+        padded, reach = self.padded(x), self.reach(w)
+        if any(r > p for r, p in zip(reach, padded, strict=True)):
+            raise InvalidGraphError(f"the dilated filter spans {reach}, more than the padded image's {padded}")
+        return (x[0], w[0], *((p - r) // s + 1 for p, r, s in zip(padded, reach, self.stride, strict=True)))
+
+    def padded(self, x: Dims) -> Dims:
+        return tuple(map(sum, zip(x[2:], self.pre_padding, self.post_padding, strict=True)))
+
+    def reach(self, w: Dims) -> Dims:
+        return tuple(d * (k - 1) + 1 for d, k in zip(self.dilation, w[2:], strict=True))
+
+    def check_adjoint(self, x: Dims, w: Dims, dy: Dims) -> None:
+        if (y := self.forward_dims(x, w)) != dy:
+            raise InvalidGraphError(f"image {x} and weight {w} give {y}, but dy has dims {dy}")
+
+
+@dataclass(frozen=True)
+class ConvolutionFwd(Convolution):
+    method, label = "conv_fprop", "ConvFprop"
+    inputs = ("x", "w")
+
+    @property
+    def kind(self) -> str:
+        return "ConvolutionFprop"
+
+    def shapes(self, node: Node) -> dict[str, Shape]:
+        x, w = node.inputs["x"], node.inputs["w"]
+        self.check_settings(x, w)
+        return {"y": layout.like(x.shape, self.forward_dims(x.dim, w.dim))}
+
+
+@dataclass(frozen=True)
+class ConvolutionBwd(Convolution):
+    method, label = "conv_dgrad", "ConvDgrad"
+    inputs, outputs = ("dy", "w"), ("dx",)
+
+    @property
+    def kind(self) -> str:
+        return "ConvolutionDgrad"
+
+    def shapes(self, node: Node) -> dict[str, Shape]:
+        dy, w = node.inputs["dy"], node.inputs["w"]
+        self.check_settings(dy, w)
+        axes = zip(dy.dim[2:], self.stride, self.reach(w.dim), self.pre_padding, self.post_padding, strict=True)
+        smallest = (dy.dim[0], w.dim[1], *(s * (d - 1) + r - a - b for d, s, r, a, b in axes))
+        if min(dim := node.outputs["dx"].declared.dim or smallest) < 1 and dim is smallest:
+            raise not_set("the padding leaves no image; give output_dim=")
+        self.check_adjoint(dim, w.dim, dy.dim)
+        return {"dx": layout.like(dy.shape, dim)}
+
+
+@dataclass(frozen=True)
+class ConvolutionWrw(Convolution):
+    method, label = "conv_wgrad", "ConvWgrad"
+    inputs, outputs = ("x", "dy"), ("dw",)
+
+    @property
+    def kind(self) -> str:
+        return "ConvolutionWgrad"
+
+    def shapes(self, node: Node) -> dict[str, Shape]:
+        x, dy, dim = node.inputs["x"], node.inputs["dy"], node.outputs["dw"].declared.dim
+        self.check_settings(x, dy)
+        if not dim and max(self.stride) > 1:
+            raise not_set("with a stride above 1, several filter sizes fit; give output_dim=")
+        axes = zip(self.padded(x.dim), dy.dim[2:], self.dilation, strict=True)
+        dim = dim or (dy.dim[1], x.dim[1], *((p - o) // d + 1 for p, o, d in axes))
+        self.check_adjoint(x.dim, dim, dy.dim)
+        return {"dw": layout.like(x.shape, dim)}
+
+
+class ConvolutionOptions(NodeOptions, total=False):
+    pre_padding: PerAxis | None
+    post_padding: PerAxis | None
+    conv_mode: ConvMode | str
+
+
+C = TypeVar("C", bound=Convolution)
+
+
+class ConvolutionBuilder(PointwiseBuilder):
+    def conv_fprop(
+        self,
+        image: Tensor,
+        weight: Tensor,
+        padding: PerAxis = 0,
+        stride: PerAxis = 1,
+        dilation: PerAxis = 1,
+        *,
+        bias: Tensor | None = None,
+        **options: Unpack[ConvolutionOptions],
+    ) -> Tensor:
+        """Convolves image [N, C, ...] with weight [K, C / groups, ...]. The weight's dims give the groups."""
+        y = self._convolution(ConvolutionFwd, (image, weight), (padding, stride, dilation), None, **options)
+        return y if bias is None else self.bias(y, bias)
+
+    def conv_dgrad(
+        self,
+        dy: Tensor,
+        weight: Tensor,
+        padding: PerAxis = 0,
+        stride: PerAxis = 1,
+        dilation: PerAxis = 1,
+        *,
+        output_dim: Iterable[int] | None = None,
+        **options: Unpack[ConvolutionOptions],
+    ) -> Tensor:
+        """The image's gradient. `output_dim` is the image's dims; the default is the smallest that fits one group."""
+        return self._convolution(ConvolutionBwd, (dy, weight), (padding, stride, dilation), output_dim, **options)
+
+    def conv_wgrad(
+        self,
+        dy: Tensor,
+        image: Tensor,
+        padding: PerAxis = 0,
+        stride: PerAxis = 1,
+        dilation: PerAxis = 1,
+        *,
+        output_dim: Iterable[int] | None = None,
+        **options: Unpack[ConvolutionOptions],
+    ) -> Tensor:
+        """The weight's gradient. `output_dim` is the weight's dims, which one group at stride 1 may leave out."""
+        return self._convolution(ConvolutionWrw, (image, dy), (padding, stride, dilation), output_dim, **options)
+
+    def _convolution(
+        self,
+        op_class: type[C],
+        operands: tuple[Tensor, Tensor],
+        settings: tuple[PerAxis, PerAxis, PerAxis],
+        output_dim: Iterable[int] | None,
+        *,
+        pre_padding: PerAxis | None = None,
+        post_padding: PerAxis | None = None,
+        conv_mode: ConvMode | str = ConvMode.CROSS_CORRELATION,
+        **options: Unpack[NodeOptions],
+    ) -> Tensor:
+        count, (padding, stride, dilation) = self.rank_of(operands[0]) - 2, settings
+        op = op_class(
+            *paddings(padding, pre_padding, post_padding, count),
+            per_axis("stride", stride, count),
+            per_axis("dilation", dilation, count),
+            ConvMode.parse(conv_mode),
+        )
+        return self.apply(op, dict(zip(op.inputs, operands, strict=True)), output_dim, **options)
