@@ -1,7 +1,7 @@
 """The Graph that users hold: the builder methods, with arrays, files and building added."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,9 @@ from hipgraph.errors import InvalidGraphError
 from hipgraph.graph.quantization import Quantization
 from hipgraph.graph.tensor import Tensor
 from hipgraph.ops import GraphBuilder
-from hipgraph.plugin import GraphView
+from hipgraph.plugin import GraphView, KnobValue
 from hipgraph.runtime import arrays
+from hipgraph.runtime.knobs import warn_about, with_settings
 from hipgraph.runtime.plan import Plan
 from hipgraph.runtime.selection import select
 from hipgraph.runtime.support import Verdict, check_support
@@ -46,21 +47,28 @@ class Graph(GraphBuilder):
         """For each engine, device and node: yes, or why not."""
         return check_support(GraphView.of(self))
 
-    def build(self, engine: str | Sequence[str] | None = None, device: str | None = None) -> Plan:
+    def build(
+        self,
+        engine: str | Sequence[str] | None = None,
+        device: str | None = None,
+        knobs: Mapping[str, KnobValue] | None = None,
+    ) -> Plan:
         """Validates the graph, picks its engines and compiles it.
 
         `engine` is hard: that engine, or those in a list in their order, or an error.
-        `device` is an id from `hipgraph.engines()`.
+        `device` is an id from `hipgraph.engines()`, which also lists the ids that `knobs` may set.
         """
         view = GraphView.of(self)
         if not view.nodes:
             raise InvalidGraphError("the graph is empty, so there is nothing to build", "BAD_PARAM")
         if not view.outputs:
             raise InvalidGraphError("the graph has no output; mark a result with set_output(True)")
-        view = view.pruned()
+        view = with_settings(view.pruned(), knobs)
         homes = [tensor.example_device for tensor in self.inputs if tensor.example_device]
         example_device = next((home for home in homes if home != "cpu"), homes[0] if homes else None)
-        return Plan(self, view, select(view, engine, device, self.preferred_engine, example_device))
+        assignment = select(view, engine, device, self.preferred_engine, example_device)
+        warn_about(view.knobs, assignment.asked)
+        return Plan(self, view, assignment)
 
     def to_binary(self) -> bytes:
         """hipDNN's binary form. A graph with constants needs `save`."""

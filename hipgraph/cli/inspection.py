@@ -2,15 +2,17 @@
 
 import json
 from argparse import Namespace
+from dataclasses import asdict
 
 import hipgraph.runtime.discovery
 from hipgraph.api import load
 from hipgraph.cli.terminal import say
 from hipgraph.graph.tensor import Tensor
+from hipgraph.plugin import Knob
 
 
 def engines(args: Namespace) -> None:
-    """List every engine with its devices, or the reason why it is unavailable."""
+    """List every engine with its devices and knobs, or the reason why it is unavailable."""
     found = hipgraph.runtime.discovery.engines()
     if args.json:
         records = [
@@ -20,6 +22,7 @@ def engines(args: Namespace) -> None:
                 "available": status.available,
                 "devices": [{"id": device.id, "name": device.name} for device in status.devices],
                 "reason": status.reason,
+                "knobs": [asdict(knob) | {"type": knob.type.__name__} for knob in status.knobs],
             }
             for status in found
         ]
@@ -29,6 +32,8 @@ def engines(args: Namespace) -> None:
     for status in found:
         where = ", ".join(map(repr, status.devices)) if status.available else f"unavailable: {status.reason}"
         say(f"{status.name:{width}}  {where}")
+        for knob in status.knobs:
+            say(f"{'':{width}}    {_knob_line(knob)}")
 
 
 def describe(args: Namespace) -> None:
@@ -48,6 +53,11 @@ def validate(args: Namespace) -> None:
 def convert(args: Namespace) -> None:
     """Rewrite a graph as JSON or as binary."""
     load(args.file).save(args.target)
+
+
+def _knob_line(knob: Knob) -> str:
+    head = f"knob {knob.id}={knob.default!r} ({knob.constraint}{'; deprecated' * knob.deprecated})"
+    return f"{head}: {knob.description}" if knob.description else head
 
 
 def _summary(tensor: Tensor) -> str:

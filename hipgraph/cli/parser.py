@@ -33,20 +33,39 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add(inspection.convert, "IN").add_argument("target", metavar="OUT", help="JSON if it ends in .json, else binary")
 
     run, bench = add(running.run), add(running.bench)
+    file_pair = _pair("a tensor's name or uid", "a file")
     for command in (run, bench):
         option = command.add_argument
         option("--engine", metavar="E", type=_names, help="an engine, or several with commas, in order of preference")
         option("--device", metavar="D", help="an id from `hipgraph engines`")
+        option(
+            "--knob",
+            metavar="ID=VALUE",
+            type=_pair("a knob's id", "a value"),
+            action="append",
+            default=[],
+            help="set a knob from `hipgraph engines`",
+        )
         option("--inputs", metavar="IN.npz", help="the inputs, by name or uid")
         option(
-            "--input", metavar="KEY=FILE", type=_pair, action="append", default=[], help="one, as .npy or a raw dump"
+            "--input",
+            metavar="KEY=FILE",
+            type=file_pair,
+            action="append",
+            default=[],
+            help="one, as .npy or a raw dump",
         )
         option("--seed", metavar="N", type=_at_least(0), default=0, help="for the inputs that are drawn (default: 0)")
         option("--explain", action="store_true", help="show who runs which nodes, as which kernels")
     option = run.add_argument
     option("--outputs", metavar="OUT.npz", help="save the outputs")
     option(
-        "--expect", metavar="KEY=FILE", type=_pair, action="append", default=[], help="compare an output with a file"
+        "--expect",
+        metavar="KEY=FILE",
+        type=file_pair,
+        action="append",
+        default=[],
+        help="compare an output with a file",
     )
     option("--check", action="store_true", help="compare with the NumPy engine")
     option("--against", metavar="E", type=_names, help="compare with another engine")
@@ -58,11 +77,14 @@ def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",")]
 
 
-def _pair(text: str) -> tuple[str, str]:
-    key, _, path = text.partition("=")
-    if not (key and path):
-        raise argparse.ArgumentTypeError(f"expected a tensor's name or uid, '=' and a file, got {text!r}")
-    return key, path
+def _pair(left: str, right: str) -> Callable[[str], tuple[str, str]]:
+    def pair(text: str) -> tuple[str, str]:
+        key, _, value = text.partition("=")
+        if not (key and value):
+            raise argparse.ArgumentTypeError(f"expected {left}, '=' and {right}, got {text!r}")
+        return key, value
+
+    return pair
 
 
 def _at_least(least: int) -> Callable[[str], int]:

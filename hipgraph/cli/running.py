@@ -3,6 +3,7 @@
 import statistics
 import time
 from argparse import Namespace
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -11,6 +12,9 @@ from hipgraph.api import Graph, load
 from hipgraph.cli.array_files import Array, Tensors
 from hipgraph.cli.terminal import say
 from hipgraph.errors import FormatError, HipgraphError
+from hipgraph.plugin import KnobValue
+from hipgraph.runtime.discovery import registry
+from hipgraph.runtime.knobs import knobs_of
 from hipgraph.runtime.plan import Plan
 from hipgraph.testing import Comparison, Oracle, draw_inputs, resident
 from hipgraph.testing.comparison import Builder
@@ -21,7 +25,7 @@ _ROUNDS, _ROUND_SECONDS = 7, 0.05
 def run(args: Namespace) -> int:
     """Run a graph, on seeded random inputs unless others are given, and optionally check its results."""
     graph = load(args.file)
-    build = partial(Graph.build, engine=args.engine, device=args.device)
+    build = partial(Graph.build, engine=args.engine, device=args.device, knobs=_knobs(args))
     build_other = partial(Graph.build, engine=args.against)
     plan, other = build(graph), build_other(graph) if args.against else None
     outputs = Tensors("outputs", plan.outputs)
@@ -55,8 +59,8 @@ def run(args: Namespace) -> int:
 def bench(args: Namespace) -> None:
     """Time a graph's build, and a bound call whose arrays stay on the device."""
     graph = load(args.file)
-    start = time.perf_counter()
-    plan = graph.build(args.engine, args.device)
+    knobs, start = _knobs(args), time.perf_counter()
+    plan = graph.build(args.engine, args.device, knobs)
     build_seconds = time.perf_counter() - start
     inputs = _inputs(args, graph, plan)
     tensors = Tensors("tensors", [*plan.inputs, *plan.outputs]).by_uid
@@ -68,6 +72,16 @@ def bench(args: Namespace) -> None:
     say(plan.explain() if args.explain else f"ran on {_who(plan)}")
     say(f"build {_duration(build_seconds)}, workspace {plan.workspace_size:,} bytes")
     say(f"call {median} (the median of {_ROUNDS} rounds of {repeats:,}, from {best} to {worst})")
+
+
+def _knobs(args: Namespace) -> dict[str, KnobValue]:
+    """Text that is not of its knob's type stays text, for the build to refuse."""
+    types = {knob.id: knob.type for engine in registry().engines.values() for knob in knobs_of(engine)}
+    settings: dict[str, KnobValue] = dict(args.knob)
+    for name, text in settings.items():
+        with suppress(KeyError, ValueError):
+            settings[name] = types[name](text)
+    return settings
 
 
 def _inputs(args: Namespace, graph: Graph, plan: Plan) -> dict[int, Array]:

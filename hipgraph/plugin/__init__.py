@@ -6,12 +6,14 @@ from hipgraph.plugin.arrays import ArrayForm, ArrayKind
 from hipgraph.plugin.device import HOST, Bytes, Device, Memory, Region, Stream, raw_bytes
 from hipgraph.plugin.engine import Engine, Support
 from hipgraph.plugin.hooks import hookimpl
+from hipgraph.plugin.knob import WORKSPACE_SIZE_LIMIT, Knob, KnobValue
 from hipgraph.plugin.step import Arguments, Launcher, Runner, Step
 from hipgraph.plugin.view import GraphView, NodeInfo, Size, Sizes, TensorInfo
 
 __all__ = [
     "HOST",
     "STANDARD_TYPES",
+    "WORKSPACE_SIZE_LIMIT",
     "Arguments",
     "ArrayForm",
     "ArrayKind",
@@ -20,6 +22,8 @@ __all__ = [
     "Device",
     "Engine",
     "GraphView",
+    "Knob",
+    "KnobValue",
     "Launcher",
     "Memory",
     "NodeInfo",

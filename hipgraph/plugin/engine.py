@@ -8,6 +8,7 @@ from hipgraph.graph.data_type import STANDARD_TYPES, DataType
 from hipgraph.graph.engine_id import engine_id
 from hipgraph.graph.node import Op
 from hipgraph.plugin.device import HOST, Device
+from hipgraph.plugin.knob import Knob
 from hipgraph.plugin.step import Step
 from hipgraph.plugin.view import GraphView, NodeInfo
 
@@ -42,6 +43,7 @@ class Engine(ABC):
     data_types: Collection[DataType] = STANDARD_TYPES  # and whose tensors have these types
     device_families: Collection[str] | None = None  # what its device ids start with, so that it is not woken in vain
     takes_size_arguments: bool = False  # if not, it is built anew for each overridden shape
+    knobs: Sequence[Knob] = ()  # `support` and `build` find their values in the view's `knobs`
 
     @property
     def id(self) -> int:

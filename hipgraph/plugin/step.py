@@ -6,7 +6,7 @@ from typing import Any
 
 from hipgraph.graph.tensor import Scalar
 from hipgraph.plugin.device import Memory, Stream
-from hipgraph.plugin.view import TensorInfo
+from hipgraph.plugin.view import NodeInfo, TensorInfo
 
 Arguments = Sequence[Scalar]  # one call's run-time scalars and sizes, by slot
 Runner = Callable[[Sequence[Memory], Arguments, Stream], None]
@@ -48,3 +48,4 @@ class Step:
     writes: Sequence[TensorInfo]
     work: Any  # for the default launcher, work(memory: Mapping[TensorInfo, Memory], stream)
     launcher: Launcher = DIRECT
+    nodes: Sequence[NodeInfo] = ()  # those whose work it does, which drawings show as one group

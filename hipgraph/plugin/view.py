@@ -100,6 +100,7 @@ class GraphView:
     outputs: tuple[TensorInfo, ...]  # the results that must be written, in their declared form
     varying: Mapping[TensorInfo, Sizes] = field(default_factory=dict)
     scalar_slots: Mapping[TensorInfo, int] = field(default_factory=dict)  # run-time scalars in `arguments`
+    knobs: Mapping[str, Any] = field(default_factory=dict)  # each knob of the engine that sees this view, by id
 
     @classmethod
     def from_bytes(cls, buffer: bytes) -> GraphView:

@@ -11,7 +11,8 @@ import pluggy
 
 from hipgraph.errors import HipgraphError
 from hipgraph.graph.engine_id import engine_id
-from hipgraph.plugin import HOST, ArrayKind, Device, Engine, hooks
+from hipgraph.plugin import HOST, ArrayKind, Device, Engine, Knob, hooks
+from hipgraph.runtime.knobs import knobs_of
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class EngineStatus:
     name: str
     devices: tuple[Device, ...] = ()
     reason: str | None = None  # why it is unavailable
+    knobs: tuple[Knob, ...] = ()
 
     @property
     def id(self) -> int:
@@ -53,6 +55,8 @@ class Registry:
         for engine in engines:
             if names.count(engine.name) > 1:
                 raise HipgraphError(f"an engine named {engine.name!r} is already registered", "PLUGIN_ERROR")
+            if not all(isinstance(knob, Knob) for knob in engine.knobs):
+                raise HipgraphError(f"the knobs of engine {engine.name!r} must be Knob objects", "PLUGIN_ERROR")
         self.engines.update({engine.name: engine for engine in engines})
         self.array_kinds += kinds
         return engines, kinds
@@ -62,11 +66,12 @@ class Registry:
         if name not in self.engines:
             installed = ", ".join(sorted(self.engines)) or "none"
             return EngineStatus(name, reason=self.failures.get(name, f"it is not installed (installed: {installed})"))
+        knobs = knobs_of(self.engines[name])
         try:
             devices = tuple(self._devices.setdefault(d.id, d) for d in self.engines[name].devices())
         except Exception as error:
-            return EngineStatus(name, reason=describe_failure(error))
-        return EngineStatus(name, devices, None if devices else "it found no device")
+            return EngineStatus(name, reason=describe_failure(error), knobs=knobs)
+        return EngineStatus(name, devices, None if devices else "it found no device", knobs)
 
     def on_device(self, device_id: str) -> list[tuple[Engine, Device]]:
         family = device_id.partition(":")[0]

@@ -7,6 +7,7 @@ from hipgraph.errors import HipgraphError, NotSupportedError
 from hipgraph.graph.validation import topological_order
 from hipgraph.plugin import GraphView, NodeInfo, Step
 from hipgraph.runtime.discovery import describe_failure
+from hipgraph.runtime.knobs import seen_by
 from hipgraph.runtime.selection import Assignment
 from hipgraph.runtime.support import Candidate
 
@@ -19,7 +20,7 @@ class Part:
 
 
 def build_parts(graph: GraphView, assignment: Assignment) -> list[Part]:
-    return [_build(owner, graph.part(nodes)) for owner, nodes in _cut(graph, assignment)]
+    return [_build(owner, seen_by(owner.engine, graph.part(nodes))) for owner, nodes in _cut(graph, assignment)]
 
 
 def _cut(graph: GraphView, assignment: Assignment) -> list[tuple[Candidate, list[NodeInfo]]]:

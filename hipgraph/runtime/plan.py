@@ -58,9 +58,7 @@ class Plan:
     @property
     def workspace_size(self) -> int:
         """The bytes of intermediates on the plan's device, when the arrays live there too."""
-        homes = tuple(HOST if tensor.is_runtime_scalar else self.device for tensor in self._all.tensors)
-        with self._variants.lock:
-            return self._variants.schedule(self._variants.first, homes).workspace_size
+        return self._variants.workspace_size(self._variants.first)
 
     def explain(self) -> str:
         """Who runs which nodes, as which kernels, and why the others do not."""

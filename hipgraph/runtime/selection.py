@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 from hipgraph.errors import NotSupportedError
 from hipgraph.graph.engine_id import engine_id, parse_engine_id
-from hipgraph.plugin import HOST, Device, GraphView, NodeInfo, Support
+from hipgraph.plugin import HOST, Device, Engine, GraphView, NodeInfo, Support
 from hipgraph.runtime.discovery import engines, registry
+from hipgraph.runtime.knobs import seen_by
 from hipgraph.runtime.support import Candidate, ask
 
 # Earlier tiers choose first. Within a tier, the best rank wins.
@@ -26,6 +27,10 @@ class Assignment:
         """Where the caller's arrays may live, beside the host."""
         return {candidate.device.id: candidate.device for tier in self.tiers for candidate in tier}
 
+    @property
+    def asked(self) -> list[Engine]:
+        return [candidate.engine for candidate in {c for answers in self.answers.values() for c in answers}]
+
     def note_refusals(self, other: "Assignment") -> None:
         """Keeps the reasons why another device was passed over, for `Plan.explain`."""
         for node, answers in other.answers.items():
@@ -35,12 +40,13 @@ class Assignment:
 def assign(graph: GraphView, tiers: Tiers) -> Assignment:
     """Gives each node that some candidate accepts to the best one."""
     result = Assignment(tiers)
+    views = {candidate: seen_by(candidate.engine, graph) for tier in tiers for candidate in tier}
     claims = []
     for position, node in enumerate(graph.nodes):
         answers = result.answers[node] = {}
         for level, tier in enumerate(tiers):
             for candidate in tier:
-                answer = answers[candidate] = ask(candidate, node, graph)
+                answer = answers[candidate] = ask(candidate, node, views[candidate])
                 if answer.rank is not None:
                     members = tuple(dict.fromkeys((node, *answer.group)))
                     priority = (level, -answer.rank, candidate.engine.name, -len(members), position)
@@ -77,7 +83,7 @@ def require_covered(graph: GraphView, assignment: Assignment) -> Assignment:
         return assignment
     allowed = list(dict.fromkeys(candidate.engine.name for tier in assignment.tiers for candidate in tier))
     others = [_candidate(s.name, s.devices) for s in engines() if s.available and s.name not in allowed]
-    answers = {candidate: ask(candidate, node, graph) for candidate in others}
+    answers = {candidate: ask(candidate, node, seen_by(candidate.engine, graph)) for candidate in others}
     willing = sorted((candidate for candidate in others if answers[candidate]), key=lambda c: -(answers[c].rank or 0))
     answers = assignment.answers[node] | {candidate: answer for candidate, answer in answers.items() if not answer}
     lines = [f"no allowed engine runs {node}:"]

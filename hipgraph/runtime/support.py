@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from hipgraph.plugin import Device, Engine, GraphView, NodeInfo, Support
 from hipgraph.runtime.discovery import describe_failure, engines, registry
+from hipgraph.runtime.knobs import seen_by
 
 
 class Candidate(NamedTuple):
@@ -16,7 +17,7 @@ class Candidate(NamedTuple):
 
 
 def ask(candidate: Candidate, node: NodeInfo, graph: GraphView) -> Support:
-    """Checks the attribute type first, then the tensors, and only then asks the engine."""
+    """Checks the attribute type first, then the tensors, and only then asks the engine. `graph` has its knobs."""
     engine = candidate.engine
     try:
         if type(node.op) not in engine.attribute_types:
@@ -58,6 +59,7 @@ def check_support(graph: GraphView) -> list[Verdict]:
 
 
 def _verdicts(candidate: Candidate, graph: GraphView) -> Iterable[Verdict]:
+    graph = seen_by(candidate.engine, graph)
     answers = {node: ask(candidate, node, graph) for node in graph.nodes}
     grouped = {member for answer in answers.values() for member in answer.group}
     for node, answer in answers.items():

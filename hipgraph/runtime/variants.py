@@ -6,10 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
-from hipgraph.errors import ExecutionError
+from hipgraph.errors import ExecutionError, NotSupportedError
 from hipgraph.graph.layout import Shape
 from hipgraph.graph.structure import GraphStructure
-from hipgraph.plugin import HOST, Device, GraphView, TensorInfo
+from hipgraph.plugin import HOST, WORKSPACE_SIZE_LIMIT, Device, GraphView, TensorInfo
 from hipgraph.runtime.overrides import Reshaper, SizePattern
 from hipgraph.runtime.partition import Part, build_parts
 from hipgraph.runtime.schedule import Constants, Schedule
@@ -65,7 +65,7 @@ class Variants:
         """The graph at the `given` shapes, and the launch arguments for them."""
         if not (self._reshaper and self._pattern):
             return self.declared, ()
-        view = self._reshaper.view(given)
+        view = replace(self._reshaper.view(given), knobs=self.declared.knobs)
         while (arguments := self._pattern.arguments(view)) is None:
             self._pattern = self._pattern.refined(view)
         return view, arguments
@@ -92,7 +92,19 @@ class Variants:
         if view is not self.declared:
             assignment = require_covered(view, assign(view, assignment.tiers))
         parts = build_parts(self._pattern.applied(view) if self._pattern else view, assignment)
-        return self._built.keep(key, Variant(view, parts, Constants.upload(parts)))
+        variant = Variant(view, parts, Constants.upload(parts))
+        limit = view.knobs.get(WORKSPACE_SIZE_LIMIT.id)
+        if limit is not None and (needed := self.workspace_size(variant)) > limit:
+            raise NotSupportedError(
+                f"the plan needs {needed:,} bytes of workspace, but {WORKSPACE_SIZE_LIMIT.id} is {limit:,}"
+            )
+        return self._built.keep(key, variant)
+
+    def workspace_size(self, variant: Variant) -> int:
+        """When the caller's arrays live on the plan's device."""
+        homes = tuple(HOST if variant.graph.tensors[uid].is_runtime_scalar else self.device for uid in self.uids)
+        with self.lock:
+            return self.schedule(variant, homes).workspace_size
 
     def schedule(self, variant: Variant, homes: tuple[Device, ...]) -> Schedule:
         if homes in variant.schedules:
