@@ -5,11 +5,11 @@ from types import EllipsisType
 
 import numpy as np
 
-from hipgraph.ops import ConvMode, ConvolutionFwd, Matmul
+from hipgraph.ops import ConvMode, ConvolutionBwd, ConvolutionFwd, ConvolutionWrw, Matmul
 from hipgraph.plugin import NodeInfo
 from hipgraph.reference.blocks import blocks
 from hipgraph.reference.numbers import Array, Ports, operands
-from hipgraph.reference.windows import windows
+from hipgraph.reference.windows import overlaid, windows
 
 
 def convolution(op: ConvolutionFwd, node: NodeInfo, inputs: Ports) -> Ports:
@@ -17,16 +17,14 @@ def convolution(op: ConvolutionFwd, node: NodeInfo, inputs: Ports) -> Ports:
     x, w = operands(node, inputs["x"], inputs["w"])
     batch, filters, *plane = node.outputs["y"].dim
     spatial = tuple(range(2, x.ndim))
-    if op.conv_mode is ConvMode.CONVOLUTION:
-        w = np.flip(w, spatial)
     groups, depth = x.shape[1] // w.shape[1], math.prod(w.shape[1:])
-    rows = w.reshape(groups, filters // groups, depth)
+    rows = _oriented(op, w).reshape(groups, filters // groups, depth)
     patches = windows(x, plane, w.shape[2:], op.stride, op.pre_padding, op.dilation)
     patches = np.moveaxis(patches, spatial, range(-len(plane), 0))  # [N, C, *window, *plane]
 
     def convolve(piece: Array) -> Array:
-        product = _product(rows, piece.reshape(len(piece), groups, depth, -1))
-        return product.reshape(len(piece), filters, *piece.shape[-len(plane) :])
+        sums = product(rows, piece.reshape(len(piece), groups, depth, -1))
+        return sums.reshape(len(piece), filters, *piece.shape[-len(plane) :])
 
     boxes = blocks((batch, *plane), cost=groups * depth)
     if len(boxes) == 1:
@@ -36,6 +34,35 @@ def convolution(op: ConvolutionFwd, node: NodeInfo, inputs: Ports) -> Ports:
         box: tuple[slice | EllipsisType, ...] = (images, ..., *region)
         y[box] = convolve(patches[box])
     return {"y": y}
+
+
+def data_gradient(op: ConvolutionBwd, node: NodeInfo, inputs: Ports) -> Ports:
+    """Each tap of the filters sends dy back to the pixels that it read."""
+    dy, w = operands(node, inputs["dy"], inputs["w"])
+    dim = node.outputs["dx"].dim
+    groups = dim[1] // w.shape[1]
+    taps = _oriented(op, w).reshape(groups, len(w) // groups, w.shape[1], -1).transpose(3, 0, 2, 1)
+    columns = _dense(dy.reshape(len(dy), groups, len(w) // groups, -1))
+    cells = (product(tap, columns).reshape(*dim[:2], *dy.shape[2:]) for tap in taps)
+    return {"dx": overlaid(cells, dim, w.shape[2:], op.stride, op.pre_padding, op.dilation)}
+
+
+def weight_gradient(op: ConvolutionWrw, node: NodeInfo, inputs: Ports) -> Ports:
+    """Each group's dy times its patches, summed over blocks of pixels."""
+    x, dy = operands(node, inputs["x"], inputs["dy"])
+    dim = node.outputs["dw"].dim
+    groups, depth = x.shape[1] // dim[1], math.prod(dim[1:])
+    patches = windows(x, dy.shape[2:], dim[2:], op.stride, op.pre_padding, op.dilation)
+    patches, dy = np.moveaxis(patches, 1, x.ndim - 1), np.moveaxis(dy, 1, -1)  # pixels first
+    dw = np.zeros((groups, dim[0] // groups, depth), x.dtype)
+    for box in blocks(dy.shape[:-1], cost=groups * depth):
+        rows = dy[box].reshape(-1, *dw.shape[:2]).transpose(1, 2, 0)
+        dw += product(rows, patches[box].reshape(-1, groups, depth).swapaxes(0, 1))
+    return {"dw": _oriented(op, dw.reshape(dim))}
+
+
+def _oriented(op: ConvolutionFwd | ConvolutionBwd | ConvolutionWrw, w: Array) -> Array:
+    return np.flip(w, tuple(range(2, w.ndim))) if op.conv_mode is ConvMode.CONVOLUTION else w
 
 
 def matmul(op: Matmul, node: NodeInfo, inputs: Ports) -> Ports:
@@ -48,15 +75,15 @@ def matmul(op: Matmul, node: NodeInfo, inputs: Ports) -> Ports:
         pairs = ((outer, d // outer) for outer, d in zip(shared, x.shape, strict=False))
         return x.reshape(*(d for pair in pairs for d in pair), *x.shape[-2:])
 
-    return {"c": _product(split(a), split(b)).reshape(*batch, rows, columns)}
+    return {"c": product(split(a), split(b)).reshape(*batch, rows, columns)}
 
 
-def _product(a: Array, b: Array) -> Array:
+def product(a: Array, b: Array) -> Array:
     if a.dtype.kind == "f":
         return np.asarray(_dense(a) @ _dense(b))
     # BLAS has no integers, but doubles are exact while no partial sum can pass 2^53.
     if _magnitude(a) * _magnitude(b) * a.shape[-1] <= 2**53:
-        return _product(a.astype(np.float64), b.astype(np.float64)).astype(np.int64).astype(a.dtype)
+        return product(a.astype(np.float64), b.astype(np.float64)).astype(np.int64).astype(a.dtype)
     return np.asarray(a @ b)
 
 
@@ -66,4 +93,4 @@ def _dense(x: Array) -> Array:
 
 
 def _magnitude(x: Array) -> int:
-    return max(int(x.max()), -int(x.min()))
+    return max(int(x.max(initial=0)), -int(x.min(initial=0)))

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 
-from hipgraph.plugin import Device, Engine, GraphView, Memory, NodeInfo, Step, Stream, Support, TensorInfo
+from hipgraph.plugin import DataType, Device, Engine, GraphView, Memory, NodeInfo, Step, Stream, Support, TensorInfo
 from hipgraph.reference.kernels import KERNELS, evaluate
 
 
 class NumpyEngine(Engine):
     name = "numpy"
     attribute_types = frozenset(KERNELS)
+    data_types = frozenset(DataType)
     device_families = ("cpu",)
 
     def support(self, node: NodeInfo, graph: GraphView, device: Device) -> Support:

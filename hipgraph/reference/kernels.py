@@ -7,24 +7,49 @@ import numpy as np
 
 from hipgraph import ops
 from hipgraph.plugin import NodeInfo
-from hipgraph.reference import contraction, movement, normalization, pointwise, quantization, reduction, resample
+from hipgraph.reference import (
+    attention,
+    block_scale,
+    contraction,
+    experts,
+    movement,
+    normalization,
+    pointwise,
+    quantization,
+    reduction,
+    resample,
+)
 from hipgraph.reference.numbers import Array, Ports, convert
 
 # A kernel gets its inputs in their own types. Its results may be of any type, and may broadcast to their dims.
 KERNELS: dict[type[ops.Op], Callable[[Any, NodeInfo, Ports], Ports]] = {
-    ops.BatchnormInference: normalization.batchnorm,
-    ops.BatchnormInferenceVarianceExt: normalization.batchnorm,
+    ops.Batchnorm: normalization.batchnorm,
+    ops.BatchnormBackward: normalization.batchnorm_backward,
+    ops.BatchnormInference: normalization.batchnorm_inference,
+    ops.BatchnormInferenceVarianceExt: normalization.batchnorm_inference,
+    ops.BlockScaleDequantize: block_scale.dequantize,
+    ops.BlockScaleQuantize: block_scale.quantize,
+    ops.ConvolutionBwd: contraction.data_gradient,
     ops.ConvolutionFwd: contraction.convolution,
+    ops.ConvolutionWrw: contraction.weight_gradient,
     ops.Dequantize: quantization.dequantize,
     ops.Gather: movement.gather,
     ops.Layernorm: normalization.layernorm,
+    ops.LayernormBackward: normalization.row_norm_backward,
     ops.Matmul: contraction.matmul,
     ops.MaxUnpool: resample.max_unpool,
+    ops.MoeGroupedMatmul: experts.grouped_matmul,
+    ops.MoeGroupedMatmulBwd: experts.weight_gradient,
     ops.Pointwise: pointwise.pointwise,
     ops.Quantize: quantization.quantize,
+    ops.RMSNorm: normalization.rmsnorm,
+    ops.RMSNormBackward: normalization.row_norm_backward,
     ops.Reduction: reduction.reduction,
+    ops.ResampleBwd: resample.pool_gradient,
     ops.ResampleFwd: resample.pool,
     ops.Reshape: movement.reshape,
+    ops.Sdpa: attention.sdpa,
+    ops.SdpaBackward: attention.sdpa_backward,
     ops.Softmax: normalization.softmax,
     ops.Transpose: movement.transpose,
 }

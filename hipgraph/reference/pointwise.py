@@ -10,7 +10,7 @@ from hipgraph.ops import Pointwise
 from hipgraph.ops import PointwiseMode as Mode
 from hipgraph.plugin import NodeInfo
 from hipgraph.reference.blocks import elementwise
-from hipgraph.reference.numbers import Array, Ports, operands
+from hipgraph.reference.numbers import Array, Ports, operands, unpacked
 from hipgraph.reference.special import erf, normal_cdf, normal_density, sigmoid, sigmoid_slope
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
@@ -22,9 +22,9 @@ def pointwise(op: Pointwise, node: NodeInfo, inputs: Ports) -> Ports:
 
     def apply(*arrays: Array) -> Array:
         if op.mode in _LOGICAL:
-            return _LOGICAL[op.mode](*(array != 0 for array in arrays))
+            return _LOGICAL[op.mode](*(unpacked(array) != 0 for array in arrays))
         if op.mode is Mode.BINARY_SELECT:
-            return np.where(arrays[2] != 0, *operands(node, *arrays[:2]))
+            return np.where(unpacked(arrays[2]) != 0, *operands(node, *arrays[:2]))
         if op.mode in _WITH_SETTINGS:
             return _WITH_SETTINGS[op.mode](op, *operands(node, *arrays))
         return _PLAIN[op.mode](*operands(node, *arrays))

@@ -1,19 +1,19 @@
-"""Pooling and unpooling."""
+"""Pooling, its gradient, and unpooling."""
 
 import math
 from functools import partial
 
 import numpy as np
 
-from hipgraph.ops import IndexMode, MaxUnpool, PaddingMode, ResampleFwd, ResampleMode
-from hipgraph.plugin import NodeInfo
+from hipgraph.ops import IndexMode, MaxUnpool, PaddingMode, ResampleBwd, ResampleFwd, ResampleMode
+from hipgraph.plugin import DataType, NodeInfo
 from hipgraph.reference.blocks import blockwise
-from hipgraph.reference.numbers import Array, Ports, operands, total
-from hipgraph.reference.windows import windows
+from hipgraph.reference.numbers import Array, Ports, convert, limits, operands, total, unpacked
+from hipgraph.reference.windows import overlaid, windows
 
 
 def pool(op: ResampleFwd, node: NodeInfo, inputs: Ports) -> Ports:
-    x, dim = inputs["x"], node.outputs["y"].dim
+    x, dim = unpacked(inputs["x"]), node.outputs["y"].dim
     positions = np.arange(math.prod(x.shape[2:])).reshape(1, 1, *x.shape[2:])
     geometry = (dim[2:], op.window, op.stride, op.pre_padding)
     reduce = _maximum if op.resample_mode is ResampleMode.MAXPOOL else _average
@@ -52,8 +52,22 @@ def _lowest(node: NodeInfo) -> Array:
     """What a window with no candidate gives."""
     compute, result = node.compute_data_type, node.outputs["y"].data_type
     if result.is_float:
-        return np.array((np.finfo if compute.is_float else np.iinfo)(compute.numpy).min, compute.numpy)
-    return np.array(np.iinfo(result.numpy).min if result.is_integer else 0, compute.numpy)
+        return np.array(limits(compute)[0], compute.numpy)
+    return np.array(limits(result)[0] if result.is_integer else 0, compute.numpy)
+
+
+def pool_gradient(op: ResampleBwd, node: NodeInfo, inputs: Ports) -> Ports:
+    """Every cell of a window gets its share, and what padding gets is cut off."""
+    (dy,), dim = operands(node, inputs["dy"]), node.outputs["dx"].dim
+    geometry, size = (op.window, op.stride, op.pre_padding), math.prod(op.window)
+    positions = np.arange(math.prod(dim[2:])).reshape(1, 1, *dim[2:])
+    places = np.moveaxis(windows(positions, dy.shape[2:], *geometry, fill=-1).reshape(*dy.shape[2:], size), -1, 0)
+    if op.resample_mode is ResampleMode.MAXPOOL:
+        index = inputs["index"].astype(np.int64)
+        names = places if op.index_mode is IndexMode.FLAT else np.arange(size)
+        return {"dx": overlaid((np.where(index == name, dy, 0) for name in names), dim, *geometry)}
+    counted = (places >= 0) | (op.resample_mode is ResampleMode.AVGPOOL_INCLUDE_PADDING)
+    return {"dx": overlaid([dy / np.maximum(counted.sum(0), 1).astype(dy.dtype)] * size, dim, *geometry)}
 
 
 def max_unpool(op: MaxUnpool, node: NodeInfo, inputs: Ports) -> Ports:
@@ -78,4 +92,4 @@ def _scatter(op: MaxUnpool, plane: tuple[int, ...], x: Array, index: Array) -> P
     # Assignment leaves the order of repeated indices open, so each cell finds its last source. -1 picks a zero.
     last = np.full(math.prod(dim), -1)
     np.maximum.at(last, cells[writes], np.flatnonzero(writes))
-    return {"y": np.append(x, np.zeros(1, x.dtype))[last].reshape(dim)}
+    return {"y": np.append(x, convert(np.zeros(1), DataType.parse(x.dtype)))[last].reshape(dim)}

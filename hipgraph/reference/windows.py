@@ -1,6 +1,6 @@
 """The sliding windows of convolution and pooling."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -29,3 +29,24 @@ def windows(
         x.view(f"u{x.itemsize}"), (*x.shape[:2], *counts, *window), (*x.strides[:2], *steps), writeable=False
     )
     return view.view(x.dtype)
+
+
+def overlaid(
+    cells: Iterable[Array],
+    dim: Sequence[int],
+    window: Sequence[int],
+    stride: Sequence[int],
+    pre_padding: Sequence[int],
+    dilation: Sequence[int] | None = None,
+) -> Array:
+    """The adjoint of `windows`. Sums [N, C, *counts] for each cell of the window, in row-major order, into `dim`."""
+    gaps, padded = dilation or [1] * len(window), None
+    for cell, values in zip(np.ndindex(*window), cells, strict=True):
+        spans = [(count - 1) * step + 1 for count, step in zip(values.shape[2:], stride, strict=True)]
+        if padded is None:
+            reach = np.add(spans, np.subtract(window, 1) * gaps)
+            padded = np.zeros((*dim[:2], *np.maximum(reach, np.add(pre_padding, dim[2:]))), values.dtype)
+        starts = np.multiply(cell, gaps)
+        padded[:, :, *map(slice, starts, starts + spans, stride)] += values
+    assert padded is not None
+    return padded[:, :, *map(slice, pre_padding, np.add(pre_padding, dim[2:]))]

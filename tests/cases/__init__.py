@@ -4,7 +4,22 @@
 `assert_agree` compares two sets of results.
 """
 
-from cases import contraction, fusion, movement, normalization, pointwise, quantization, reduction, resample
+from cases import (
+    attention,
+    block_scale,
+    contraction,
+    experts,
+    fusion,
+    gradients,
+    movement,
+    normalization,
+    pointwise,
+    quantization,
+    reduction,
+    resample,
+    small_types,
+    training,
+)
 from cases.case import ALL
 from cases.guard import run
 from cases.tolerance import assert_agree
@@ -12,8 +27,12 @@ from cases.tolerance import assert_agree
 __all__ = [
     "ALL",
     "assert_agree",
+    "attention",
+    "block_scale",
     "contraction",
+    "experts",
     "fusion",
+    "gradients",
     "movement",
     "normalization",
     "pointwise",
@@ -21,4 +40,6 @@ __all__ = [
     "reduction",
     "resample",
     "run",
+    "small_types",
+    "training",
 ]

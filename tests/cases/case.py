@@ -2,6 +2,7 @@
 
 import zlib
 
+import ml_dtypes
 import numpy as np
 
 import hipgraph as hg
@@ -10,6 +11,16 @@ from hipgraph.plugin import layout
 FLOATS = ("float32", "float16", "bfloat16", "float64")
 INTEGERS = ("int8", "uint8", "int32", "int64")
 TYPES = (*FLOATS, *INTEGERS, "bool")
+SMALL_FLOATS = (
+    "fp8_e4m3",
+    "fp8_e5m2",
+    "fp8_e4m3_fnuz",
+    "fp8_e5m2_fnuz",
+    "fp8_e8m0",
+    "fp6_e2m3",
+    "fp6_e3m2",
+    "fp4_e2m1",
+)
 LAYOUTS = ("packed", "channels_last", "transposed", "gaps", "reversed", "broadcast")
 
 ALL = {}
@@ -43,6 +54,11 @@ def dtype_of(name):
     return hg.DataType.parse(name).numpy
 
 
+def wide(dtype):
+    """The type of the statistics and parameters that go with activations of `dtype`."""
+    return "float64" if dtype == "float64" else "float32"
+
+
 def strides(dim, form):
     """The strides of one of `LAYOUTS`. Under "broadcast", axis 0 has stride 0."""
     match form:
@@ -52,6 +68,8 @@ def strides(dim, form):
             return layout.packed(dim, layout.channels_last_order(len(dim))).stride
         case "transposed":
             return layout.packed(dim, [*range(len(dim) - 2), *range(len(dim))[:-3:-1]]).stride
+        case "tokens":  # attention's [B, H, S, ...] stored as [B, S, H, ...]
+            return layout.packed(dim, (0, 2, 1, *range(3, len(dim)))).stride
         case "padded_rows":
             return layout.packed((*dim[:-1], dim[-1] + 8)).stride
         case "gaps":
@@ -92,9 +110,10 @@ class Case(hg.Graph):
 
     def draw(self, dim, dtype="float32", form="packed", *, mean=0.0, spread=1.0, **options):
         """Normal floats, or integers from the whole of their range."""
-        if dtype in FLOATS:
+        if hg.DataType.parse(dtype).is_float:
             return self.feed(self.rng.normal(mean, spread, dim), dtype, form, **options)
-        low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        limits = ml_dtypes.iinfo(dtype_of("uint8" if dtype == "bool" else dtype))
+        low, high = limits.min, 1 if dtype == "bool" else limits.max
         return self.whole(dim, low, high, dtype, form, **options)
 
     def whole(self, dim, low, high, dtype="float32", form="packed", **options):
@@ -127,6 +146,9 @@ class Case(hg.Graph):
         if exact:
             self.exact.add(tensor.name)
         return tensor
+
+    def outs(self, tensors, **options):
+        return [self.out(tensor, **options) for tensor in tensors if tensor]
 
     def pick(self, choices):
         return choices[self.rng.integers(len(choices))]

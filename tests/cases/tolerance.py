@@ -15,8 +15,12 @@ _FUNCTION_ULPS = 8  # for a library function, or the few operations of one formu
 def is_exact(node):
     """Whether equal inputs leave this node only one right result."""
     op = node.op
-    if op.moves_data or not node.compute_data_type.is_float or isinstance(op, ops.Quantize | ops.Dequantize):
+    if op.moves_data or not node.compute_data_type.is_float:
         return True
+    if isinstance(op, ops.Quantize | ops.Dequantize | ops.BlockScaleQuantize):
+        return True
+    if isinstance(op, ops.BlockScaleDequantize):
+        return not op.is_negative_scale
     if isinstance(op, ops.ResampleFwd):
         return op.resample_mode is ops.ResampleMode.MAXPOOL
     if isinstance(op, ops.Pointwise) and op.mode.name.startswith("RELU"):
@@ -26,19 +30,37 @@ def is_exact(node):
     return isinstance(op, ops.Pointwise | ops.Reduction) and op.mode.name in _EXACT_MODES
 
 
-def _terms(node):
-    """How many values each result sums or multiplies."""
+def _terms(node, port):
+    """How many values each element of a result sums or multiplies."""
     op, x = node.op, next(iter(node.inputs.values()))
     match op:
         case ops.ConvolutionFwd():
             return math.prod(node.inputs["w"].dim[1:])
         case ops.Matmul():
             return node.inputs["a"].dim[-1]
+        case ops.ConvolutionBwd():
+            return math.prod(node.inputs["w"].dim) // node.outputs["dx"].dim[1]
+        case ops.ConvolutionWrw():
+            return math.prod(node.inputs["dy"].dim) // node.inputs["dy"].dim[1]
+        case ops.MoeGroupedMatmul():
+            return node.inputs["token"].dim[2]
+        case ops.MoeGroupedMatmulBwd():
+            return node.inputs["token"].dim[1]
+        case ops.Sdpa():
+            return x.dim[3] + (op.max_seq_len_kv or node.inputs["k"].dim[2])
+        case ops.SdpaBackward():
+            scores = math.prod(x.dim[:3]) * node.inputs["k"].dim[2]
+            result = node.outputs[port].dim
+            return x.dim[3] + node.inputs["v"].dim[3] + scores // math.prod(result if port == "dbias" else result[:3])
+        case ops.Batchnorm() | ops.BatchnormBackward():
+            return math.prod(x.dim) // x.dim[1]
+        case ops.LayernormBackward() | ops.RMSNormBackward() if port != "dx":
+            return math.prod(x.dim[: -op.normalized_dim_count]) + math.prod(x.dim[-op.normalized_dim_count :])
         case ops.Reduction():
             return math.prod(x.dim[axis] for axis in op.axes)
-        case ops.ResampleFwd():
+        case ops.ResampleFwd() | ops.ResampleBwd():
             return math.prod(op.window)
-        case ops.Layernorm():
+        case ops.Layernorm() | ops.LayernormBackward() | ops.RMSNorm() | ops.RMSNormBackward():
             return math.prod(x.dim[-op.normalized_dim_count :])
         case ops.Softmax():
             return x.dim[op.axis]
@@ -49,15 +71,23 @@ def _epsilon(data_type):
     return float(ml_dtypes.finfo(data_type.numpy).eps) if data_type.is_float else 0.0
 
 
+def _is_attended(node, tensor):
+    """Whether `tensor` sums over attention's probabilities or their gradients, which may be rounded to 16 bits."""
+    is_attention = isinstance(node.op, ops.Sdpa | ops.SdpaBackward)
+    return is_attention and any(node.outputs.get(port) is tensor for port in ("o", "dq", "dk", "dv"))
+
+
 def relative_errors(view):
     """By output name. Rounding errors are independent, so they add in squares, within a sum and across nodes."""
     behind = {}  # for each tensor, the error that each tensor on the way to it adds
     for node in view.nodes:
         inherited = {t: error for x in node.inputs.values() for t, error in behind.get(x, {}).items()}
-        ulps = 0 if is_exact(node) else _FUNCTION_ULPS + 2 * math.sqrt(_terms(node))
-        for tensor in node.outputs.values():
+        for port, tensor in node.outputs.items():
+            ulps = 0 if is_exact(node) or port == "rng_dump" else _FUNCTION_ULPS + 2 * math.sqrt(_terms(node, port))
             is_copy = not ulps and all(x.data_type is tensor.data_type for x in node.inputs.values())
             own = ulps * _epsilon(node.compute_data_type) + (0 if is_copy else _epsilon(tensor.data_type))
+            if _is_attended(node, tensor) and node.inputs["q"].data_type.itemsize == 2:
+                own += _epsilon(node.inputs["q"].data_type)
             behind[tensor] = inherited | {tensor: own} if ulps or inherited else {}
     return {tensor.name: math.hypot(*behind[tensor].values()) for tensor in view.outputs}
 
@@ -79,7 +109,10 @@ def assert_agree(graph, actual, expected):
         with np.errstate(invalid="ignore", over="ignore"):
             if tensor.data_type.is_float:
                 got, want = got.astype(np.float64), want.astype(np.float64)
-                allowed = error * (np.abs(want) + _typical(want))
+                typical = _typical(want)
+                if _is_attended(view.producer(tensor), tensor):  # a row with few keys is larger than the others
+                    typical = np.fmax(typical, np.sqrt(np.mean(want**2, -1, keepdims=True)))
+                allowed = error * (np.abs(want) + typical)
                 is_near = np.isfinite(want) & (np.abs(got - want) <= allowed)
                 right = is_near | (got == want) | (np.isnan(got) & np.isnan(want))
             elif error and isinstance(view.producer(tensor).op, ops.Quantize):

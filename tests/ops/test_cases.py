@@ -8,7 +8,7 @@ import pytest
 from cases.tolerance import is_exact
 
 from hipgraph import ops
-from hipgraph.plugin import STANDARD_TYPES, DataType, GraphView
+from hipgraph.plugin import DataType, GraphView
 from hipgraph.reference import evaluate
 
 
@@ -51,9 +51,11 @@ def test_the_cases_cover_every_op_mode_and_type():
         ops.PaddingMode,
         ops.IndexMode,
         ops.ConvMode,
+        ops.DiagonalAlignment,
+        ops.MoeGroupedMatmulMode,
     ):
         assert settings >= set(choices)
-    assert {tensor.data_type for node in nodes for tensor in node.tensors} == STANDARD_TYPES
+    assert {tensor.data_type for node in nodes for tensor in node.tensors} == set(DataType)
 
 
 @pytest.mark.parametrize(
