@@ -7,6 +7,7 @@ from hipgraph.compiler.codegen.schedule import choose_schedule
 from hipgraph.compiler.ir import Stage
 from hipgraph.compiler.kernel import Kernel
 from hipgraph.compiler.lowering import RULES, lower
+from hipgraph.compiler.passes.chain import Chain
 from hipgraph.compiler.passes.contraction import Contraction
 from hipgraph.compiler.passes.flatten import flatten
 from hipgraph.compiler.passes.fold import fold_constants
@@ -19,6 +20,7 @@ from hipgraph.plugin import GraphView
 
 __all__ = [
     "ATTRIBUTE_TYPES",
+    "Chain",
     "Contraction",
     "Dialect",
     "Kernel",

@@ -32,10 +32,12 @@ class Kernel:
 
     def step(self, work: object, launcher: Launcher) -> Step:
         written = [buffer.tensor for buffer in self.stage.writes]
-        scattered = [store.buffer.tensor for store in self.stage.stores if store.keeps_max]
+        scattered = [store.buffer.tensor for store in self.stage.stores if store.writes is not ir.Writes.ALL]
         reads = [tensor for tensor in self.tensors if tensor not in written] + scattered
         nodes = ", ".join(repr(node.name) for node in self.stage.nodes)
-        return Step(f"kernel {self.name} ({self.schedule}) for {nodes}", reads, written, work, launcher)
+        return Step(
+            f"kernel {self.name} ({self.schedule}) for {nodes}", reads, written, work, launcher, self.stage.nodes
+        )
 
 
 def _value(param: Expr, arguments: Arguments) -> Scalar:

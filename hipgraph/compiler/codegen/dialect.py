@@ -22,8 +22,9 @@ class Dialect:
     infinity: str  # as a float
     nan: str
     atomic_max: str  # on the int at address {0}, with {1}
-    # Definitions of from_half, to_half, from_bfloat16 and to_bfloat16, which convert between float and
-    # unsigned short. With native vectors, {n} is the vector width or nothing, and ends each name.
+    # Definitions of from_half, to_half, from_bfloat16 and to_bfloat16, which convert between float and unsigned
+    # short, and of from_bits and to_bits, between float and int. With native vectors, {n} is the vector width or
+    # nothing, and ends each name.
     helpers: Mapping[str, str]
     operations: Mapping[tuple[str, Type], str] = field(default_factory=dict)
     prelude: str = ""

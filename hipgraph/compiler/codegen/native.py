@@ -19,7 +19,7 @@ class NativeWriter(Writer):
         """Evenly spaced lanes are stored in a loop. Unrolled, a tile of them takes seconds to compile."""
         (offset,), data_type = store.position, store.buffer.data_type
         start, step = self._progression(offset)
-        if step in (0, 1) or self.is_vector(store.mask) or store.keeps_max:
+        if step in (0, 1) or self.is_vector(store.mask) or store.writes is ir.Writes.LARGEST:
             super().store(store)
             return
         self.value(store.value)

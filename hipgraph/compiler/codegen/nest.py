@@ -1,9 +1,9 @@
 """Writes a stage's loops, as its schedule says, in a C-like dialect."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import reduce
+from functools import partial, reduce
 
 from hipgraph.compiler import ir
 from hipgraph.compiler.codegen.dialect import Dialect
@@ -17,7 +17,6 @@ UNROLLED_TERMS = 80  # copies of a sweep's body, over all the points of a tile
 UNROLLED_TRIPS = 8  # of a team along a row, which then stays in registers between sweeps
 
 Visit = tuple[dict[Expr, Expr], Expr]  # values for a sweep's vars, and whether they are in range
-Combine = Callable[[State, State], State]
 
 
 def render(stage: Stage, schedule: Schedule, dialect: Dialect) -> Kernel:
@@ -44,7 +43,7 @@ class _Nest:
 
     def kernel(self) -> Kernel:
         with self._points() as (point, is_active, groups):
-            stores = self._reduced(self._tile(point, is_active))
+            stores = dict.fromkeys(self._tile(point, is_active).mapped(self._resolved).stores)
             sweeps: dict[tuple[Expr, ...], list[Store]] = {}
             for store in stores:
                 sweeps.setdefault(tuple(v for v in self.stage.inner if v in store.vars), []).append(store)
@@ -99,38 +98,48 @@ class _Nest:
             stores += [store._replace(mask=store.mask & is_new) for store in placed.stores]
         return Stage((), self.stage.inner, tuple(stores), ())
 
-    def _reduced(self, tile: Stage) -> Sequence[Store]:
-        """Runs the reductions, those that need no other first. Siblings share one sweep."""
-        while tile.reductions:
-            ready = [r for r in tile.reductions if not any(e.op == "reduce" for e in ir.postorder(r.args))]
-            siblings = [r for r in ready if r.attr[1] == ready[0].attr[1]]
+    def _resolved(self, roots: list[Expr]) -> list[Expr]:
+        """Runs the reductions that the open loops allow, those that need no other first. Siblings share a sweep."""
+        while pending := [e for e in ir.postorder(roots) if e.op == "reduce" and self.out.can_compute(e)]:
+            waiting = set(pending)
+            alike = (reduction for reduction in pending if reduction.attr[1] == pending[0].attr[1])
+            siblings = [reduction for reduction in alike if waiting.isdisjoint(ir.postorder(reduction.args))]
             results = zip(siblings, self._reduce(siblings), strict=True)
-            tile = tile.substituted({p: v for r, state in results for p, v in zip(ir.picks(r), state, strict=True)})
-        return tile.stores
+            roots = ir.substitute(
+                roots, {p: v for r, state in results for p, v in zip(ir.picks(r), state, strict=True)}
+            )
+        return roots
 
     def _reduce(self, reductions: Sequence[Expr]) -> list[State]:
         variables, out = reductions[0].attr[1], self.out
-        reducers: list[Reducer] = [reduction.attr[0] for reduction in reductions]
-        is_spread, has_lanes = self._is_spread(), self._has_lanes(variables)
-
-        def terms(reduction: Expr, visits: Sequence[Visit]) -> list[State]:
-            return [reduction.attr[0].where(valid, ir.substitute(reduction.args, at)) for at, valid in visits]
-
-        def step(reducer: Reducer) -> Combine:
-            return (None if is_spread else reducer.append) or reducer.combine
-
-        if not is_spread and not self._looped(variables, len(reductions)):
+        has_lanes = self._has_lanes(variables)
+        if not self._is_spread() and not self._looped(variables, len(reductions)):
             with self._sweep(variables, len(reductions)) as visits:
-                return [reduce(step(r.attr[0]), terms(r, visits)) for r in reductions]
-        states = []
-        for reduction, reducer in zip(reductions, reducers, strict=True):
-            is_vector = has_lanes or out.is_vector(reduction)
-            states.append(tuple(out.register(value.type, is_vector) for value in reduction.args))
-            out.assign(states[-1], reducer.identity(reduction.type))
-        with self._sweep(variables, len(reductions)) as visits:
-            updates = [reduce(step(r.attr[0]), terms(r, visits), s) for r, s in zip(reductions, states, strict=True)]
-            out.assign([r for state in states for r in state], [value for state in updates for value in state])
-        return [self._gathered(reducer, state, has_lanes) for reducer, state in zip(reducers, states, strict=True)]
+                return self._absorbed(reductions, [None] * len(reductions), visits)
+        registers: dict[object, Expr] = {}
+        states: list[State] = []
+        for reduction in reductions:
+            keys = [(reduction.attr[0], *reduction.args[: n + 1]) for n in range(len(reduction.args))]
+            for key, start in zip(keys, reduction.attr[0].identity(reduction.args), strict=True):
+                if key not in registers:
+                    registers[key] = out.register(start.type, has_lanes or any(map(out.is_vector, key[1:])))
+                    out.assign([registers[key]], [start])
+            states.append(tuple(registers[key] for key in keys))
+        with self._sweep(variables, len(reductions), reductions) as visits:
+            pairs = zip(states, self._absorbed(reductions, states, visits), strict=True)
+            updates = {register: value for state, new in pairs for register, value in zip(state, new, strict=True)}
+            out.assign(list(updates), list(updates.values()))
+        return [self._gathered(r.attr[0], state, has_lanes) for r, state in zip(reductions, states, strict=True)]
+
+    def _absorbed(self, reductions: Sequence[Expr], states: Sequence[State | None], visits: list[Visit]) -> list[State]:
+        """Each state after the terms of one pass through the sweep's body."""
+        members = [member for reduction in reductions for member in reduction.args]
+        values = iter(self._resolved([value for at, _ in visits for value in ir.substitute(members, at)]))
+        terms = [[r.attr[0].where(valid, [next(values) for _ in r.args]) for r in reductions] for _, valid in visits]
+        return [
+            reduction.attr[0].absorb(state, own, in_order=not self._is_spread())
+            for reduction, state, own in zip(reductions, states, zip(*terms, strict=True), strict=True)
+        ]
 
     def _gathered(self, reducer: Reducer, state: State, has_lanes: bool) -> State:
         """Combines the lanes, then the team. Every member ends with the same result."""
@@ -188,20 +197,24 @@ class _Nest:
     def _looped(self, variables: Sequence[Expr], copies: int) -> Sequence[Expr]:
         """The leading vars, which get real loops. The rest are unrolled."""
         for count in range(len(variables), 0, -1):
-            copies *= variables[count - 1].hi + 1
-            if copies > UNROLLED_TERMS or variables[count - 1].hi >= 16 or not variables[count - 1].extent.is_const:
+            variable = variables[count - 1]
+            copies *= variable.hi + 1
+            is_long = variable.hi >= 16 or not variable.extent.is_const or variable in self.schedule.unrolled
+            if copies > UNROLLED_TERMS or is_long:
                 return variables[:count]
         return ()
 
     @contextmanager
-    def _sweep(self, variables: Sequence[Expr], copies: int) -> Iterator[list[Visit]]:
+    def _sweep(self, variables: Sequence[Expr], copies: int, reductions: Sequence[Expr] = ()) -> Iterator[list[Visit]]:
         """Opens the loops of a sweep, and yields what one pass through their body visits."""
         with ExitStack() as loops:
             if not self._is_spread():
                 looped = self._looped(variables, copies)
-                indices = [loops.enter_context(self._loop(variable.extent)) for variable in looped]
-                unrolled = itertools.product(*(map(ir.const, range(v.hi + 1)) for v in variables[len(looped) :]))
-                yield [(dict(zip(variables, (*indices, *rest), strict=True)), ir.TRUE) for rest in unrolled]
+                is_trimmed = bool(reductions) and len(looped) == len(variables)
+                places = [[loops.enter_context(self._loop(v.extent))] for v in looped[: len(looped) - is_trimmed]]
+                places += [loops.enter_context(self._live_loop(reductions))] if is_trimmed else []
+                places += [[ir.const(n) for n in range(v.hi + 1)] for v in variables[len(looped) :]]
+                yield [(dict(zip(variables, place, strict=True)), ir.TRUE) for place in itertools.product(*places)]
                 return
             ordered = memory_order(variables, self.moves)
             width, lane = (self.schedule.width, self.lane) if self._has_lanes(variables) else (1, ir.ZERO)
@@ -223,12 +236,23 @@ class _Nest:
             yield visits
 
     @contextmanager
-    def _loop(self, extent: Expr, pragma: str = "") -> Iterator[Expr]:
-        name, end = self.out.fresh("i"), self.out.value(extent)
+    def _live_loop(self, reductions: Sequence[Expr]) -> Iterator[list[Expr]]:
+        """The innermost loop, less the ends that every mask rules out. Yields the places of one pass."""
+        variable = reductions[0].attr[1][-1]
+        extent, step = variable.extent, self.schedule.unrolled.get(variable, 1)
+        ranges = [ir.live_range(reduction, [self.lane]) for reduction in reductions]
+        begin = reduce(partial(ir.apply, "min"), dict.fromkeys(live.begin for live in ranges))
+        end = reduce(partial(ir.apply, "max"), dict.fromkeys(live.end for live in ranges))
+        with self._loop(extent // step, bounds=(begin // step, ir.ceildiv(end, step))) as index:
+            yield [index * step + offset for offset in range(step)]
+
+    @contextmanager
+    def _loop(self, extent: Expr, pragma: str = "", bounds: tuple[Expr, Expr] | None = None) -> Iterator[Expr]:
+        name, (begin, end) = self.out.fresh("i"), map(self.out.value, bounds or (ir.ZERO, extent))
         index = ir.var(name, extent)
         if pragma:
             self.out.line(pragma)
-        with self.out.block(f"for ({INDEX} {name} = 0; {name} < {end}; ++{name})"):
+        with self.out.block(f"for ({INDEX} {name} = {begin}; {name} < {end}; ++{name})"):
             self.out.bind(index, name)
             yield index
 

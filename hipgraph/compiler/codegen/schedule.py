@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from hipgraph.compiler import ir
 from hipgraph.compiler.ir import Expr, Stage, Type
+from hipgraph.compiler.passes.chain import Chain, factors
 from hipgraph.compiler.passes.contraction import Contraction
 from hipgraph.compiler.target import Target
 
@@ -25,6 +26,7 @@ class Schedule:
     team: int = 1  # threads that share the sweeps of one point
     threads: int = 1  # in a group
     items: int = 0  # on a CPU, the points are cut into this many runs
+    unrolled: Mapping[Expr, int] = field(default_factory=dict)  # terms in one pass of a long sweep
 
     def __str__(self) -> str:
         parts = [f"{'row' if self.along_rows else 'map'} of {self.width}-wide vectors"]
@@ -62,6 +64,8 @@ def choose_schedule(stage: Stage, target: Target) -> Schedule:
     """Runs the lanes along whichever var needs the fewest memory instructions."""
     moves = accesses(stage)
     widest = _widest_vector(stage, moves, target)
+    if (chain := Chain.of(stage)) and chain.columns:
+        return _chain_schedule(stage, chain, target, widest)
     cost, vector, width = math.inf, None, 1
     for axis in reversed(stage.outer):
         for size in dict.fromkeys([_width(axis, widest, target), 1]):
@@ -70,11 +74,11 @@ def choose_schedule(stage: Stage, target: Target) -> Schedule:
     sweeps = [reduction.attr[1] for reduction in stage.reductions]
     length = max(map(ir.points, sweeps), default=1)
     sweeps += [inner for store in stage.stores if (inner := [v for v in stage.inner if v in store.vars])]
-    if sweeps and (target.is_gpu or length >= SHORTEST_ROW):
+    if sweeps and not stage.nested_reductions and (target.is_gpu or length >= SHORTEST_ROW):
         fastest = [memory_order(sweep, moves)[-1] for sweep in sweeps]
-        row_width = math.gcd(widest, ir.alignment(fastest[0].extent))
-        is_possible = row_width > 1 or length >= SHORTEST_ROW
-        if is_possible and _cost(moves, set(fastest), row_width, target) < cost:
+        sizes = [1 << n for n in range(math.gcd(widest, ir.alignment(fastest[0].extent)).bit_length())]
+        price, row_width = min((_cost(moves, set(fastest), size, target), size) for size in sizes)
+        if price < cost and (row_width > 1 or length >= SHORTEST_ROW):
             return _row_schedule(stage, target, length, row_width)
     return _map_schedule(stage, target, length, vector, width, moves)
 
@@ -120,6 +124,24 @@ def _row_schedule(stage: Stage, target: Target, length: int, width: int) -> Sche
     return Schedule(stage.outer, None, True, width, team=team, threads=max(team, min(128, target.max_threads)))
 
 
+def _chain_schedule(stage: Stage, chain: Chain, target: Target, widest: int) -> Schedule:
+    """A thread sums many columns at once, since the weights that they share cost far more than a sum."""
+    column, depth = chain.columns[-1], chain.depth[-1]
+    vector = max(chain.rows, key=lambda axis: axis.hi) if chain.dots and chain.rows else column
+    width = 1 if target.is_gpu and vector is not column else _width(vector, widest, target)
+    count = ir.alignment(column.extent) // (width if vector is column else 1)
+    most = 8 if vector is column else 64 // sum(factors(sweep)[1] is not None for sweep in chain.sweeps)
+    return Schedule(
+        tuple(sorted(stage.outer, key=lambda axis: axis is vector)),
+        vector,
+        width=width,
+        tiles={column: -(-count // -(-count // most)) if column.extent.is_const else math.gcd(count or 1, most)},
+        threads=min(64, target.max_threads) if target.is_gpu else 1,
+        items=0 if target.is_gpu else 4 * _items(target),
+        unrolled={depth: math.gcd(4, ir.alignment(depth.extent))},
+    )
+
+
 def _map_schedule(
     stage: Stage, target: Target, length: int, vector: Expr | None, width: int, moves: Sequence[Access]
 ) -> Schedule:
@@ -134,12 +156,14 @@ def _map_schedule(
     if contraction and width > 4 and not contraction.columns:
         width = 4  # leaves the registers for a tile of sums
     points, wanted = ir.points(stage.outer) // width, 1024 * target.cores
-    tiles = _register_tiles(contraction, vector, width, min(32 // width, 8, max(1, 4 * points // wanted)), 1)
+    largest_team = 1 if length < 2 * SHORTEST_ROW or stage.nested_reductions else min(_power_of_two(length / 8), 32)
+    spare = points * (largest_team if length >= 32 * SHORTEST_ROW else 1) * 4 // wanted
+    tiles = _register_tiles(contraction, vector, width, min(32 // width, 8, max(1, spare)), 1)
     if not stage.reductions and not stage.inner and points > 4 * wanted:
         tiles = _sharing_tile(stage, vector, moves)
-    threads, team = min(256 if points > wanted else 128, target.max_threads), 1
-    if length >= 2 * SHORTEST_ROW and not tiles:
-        team = min(_power_of_two(wanted / points), _power_of_two(length / 8), threads // 4 or 1)
+    team = min(_power_of_two(wanted * math.prod(tiles.values()) / points), largest_team, target.max_threads)
+    team = 1 if tiles and length < 32 * SHORTEST_ROW else team
+    threads = min(256 if points > wanted or team > 16 else 128, target.max_threads)
     order = stage.outer if vector is None else tuple(sorted(stage.outer, key=lambda axis: axis is vector))
     return Schedule(order, vector, False, width, tiles, team, threads)
 

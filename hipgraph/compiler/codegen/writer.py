@@ -9,12 +9,12 @@ import numpy as np
 
 from hipgraph.compiler import ir
 from hipgraph.compiler.codegen.dialect import Dialect
-from hipgraph.compiler.ir import Buffer, Expr, Store, Type
+from hipgraph.compiler.ir import Buffer, Expr, Store, Type, Writes
 from hipgraph.plugin import DataType
 
 INDEX = "@"  # stands for the index type until the kernel's largest index is known
 
-_FUNCTIONS = ("ceil", "erf", "exp", "expm1", "floor", "log", "log1p", "rsqrt", "sin", "sqrt", "tan", "tanh")
+_FUNCTIONS = ("ceil", "erf", "exp", "exp2", "expm1", "floor", "log", "log1p", "rsqrt", "sin", "sqrt", "tan", "tanh")
 OPERATIONS = {
     **{name: name + "({0})" for name in _FUNCTIONS},
     "abs": "fabs({0})",
@@ -32,17 +32,12 @@ OPERATIONS = {
     "and": "{0} & {1}",
     "or": "{0} | {1}",
     "not": "!{0}",
+    "bitand": "{0} & {1}",
+    "xor": "{0} ^ {1}",
+    "shr": "{0} >> {1}",
     "select": "{0} ? {1} : {2}",
 }
-_STORAGE = {
-    DataType.FLOAT: "float",
-    DataType.DOUBLE: "double",
-    DataType.HALF: "unsigned short",
-    DataType.BFLOAT16: "unsigned short",
-    DataType.UINT8: "unsigned char",
-    DataType.BOOLEAN: "unsigned char",
-    DataType.INT32: "int",
-}
+_STORAGE = {DataType.FLOAT: "float", DataType.DOUBLE: "double", DataType.INT32: "int"}
 _WORDS = {16: "uint4", 8: "uint2", 4: "unsigned int", 2: "unsigned short"}
 
 
@@ -83,13 +78,18 @@ class Writer:
         )
 
     def storage_name(self, data_type: DataType) -> str:
-        return _STORAGE.get(data_type, self.dialect.int8 if data_type is DataType.INT8 else self.dialect.int64)
+        names = {**_STORAGE, DataType.INT8: self.dialect.int8, DataType.INT64: self.dialect.int64}
+        return names.get(data_type, "unsigned short" if data_type.itemsize == 2 else "unsigned char")
 
     def bind(self, variable: Expr, text: str) -> None:
         """Names a var that the caller's code defines."""
         if not variable.is_const:
             self._names[variable] = text
             self.largest_index = max(self.largest_index, variable.hi + 1)
+
+    def can_compute(self, expr: Expr) -> bool:
+        """Whether every loop that `expr` depends on is open."""
+        return all(variable in self._names or variable is self.lane for variable in expr.vars)
 
     def value(self, root: Expr) -> str:
         """The text of `root` in the current lane, after writing the statements that it needs."""
@@ -125,13 +125,13 @@ class Writer:
             return
         self.value(store.value)
         start = self._run(store.buffer, offset, store.mask)
-        if start is not None and not store.keeps_max:
+        if start is not None and store.writes is not Writes.LARGEST:
             self._store_run(store, start)
             return
         for mask, place, value in self._scattered(store.mask, offset, store.value):
             target = f"{self.buffers[store.buffer]}[{place}]"
             write = f"{target} = {self._narrowed(value, data_type)}"
-            statement = self.dialect.atomic_max.format(f"&{target}", value) if store.keeps_max else write
+            statement = self.dialect.atomic_max.format(f"&{target}", value) if store.writes is Writes.LARGEST else write
             self.for_lanes(offset, f"{statement};" if store.mask is ir.TRUE else f"if ({mask}) {statement};")
 
     def _scattered(self, *exprs: Expr) -> Sequence[Sequence[str]]:
@@ -181,6 +181,8 @@ class Writer:
                 return " * ".join(args)
             case "cast" | "bounded":
                 return self._converted(args[0], self.type_name(expr.type), self.is_vector(expr))
+            case "to_bits" | "from_bits":
+                return self._helper(expr.op, args[0], self.is_vector(expr))
             case "narrow":
                 is_vector = self.is_vector(expr)
                 return self._widened(self._narrowed(args[0], expr.attr, is_vector), expr.attr, is_vector)

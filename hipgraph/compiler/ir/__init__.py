@@ -31,27 +31,48 @@ from hipgraph.compiler.ir.index import (
     weighted_sum,
     within,
 )
-from hipgraph.compiler.ir.reducer import FIRST_MAX, MAX, MIN, NOWHERE, PRODUCT, SUM, Reducer, State, picks
-from hipgraph.compiler.ir.stage import Buffer, Stage, Store, loops, points
+from hipgraph.compiler.ir.liveness import LiveRange, live_range
+from hipgraph.compiler.ir.reducer import (
+    FIRST_MAX,
+    MAX,
+    MIN,
+    MOMENTS,
+    NOWHERE,
+    PRODUCT,
+    SOFTMAX,
+    SOFTMAX_BASE_2,
+    SUM,
+    Reducer,
+    Softmax,
+    State,
+    picks,
+)
+from hipgraph.compiler.ir.stage import Buffer, Stage, Store, Writes, loops, points
 
 __all__ = [
     "FALSE",
     "FIRST_MAX",
     "MAX",
     "MIN",
+    "MOMENTS",
     "NOWHERE",
     "ONE",
     "PRODUCT",
+    "SOFTMAX",
+    "SOFTMAX_BASE_2",
     "SUM",
     "TRUE",
     "ZERO",
     "Buffer",
     "Expr",
+    "LiveRange",
     "Reducer",
+    "Softmax",
     "Stage",
     "State",
     "Store",
     "Type",
+    "Writes",
     "alignment",
     "apply",
     "bounded",
@@ -63,6 +84,7 @@ __all__ = [
     "guarded",
     "highest",
     "is_nan",
+    "live_range",
     "loops",
     "lowest",
     "narrow",

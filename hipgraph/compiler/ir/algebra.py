@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
 
-import numpy as np
+import ml_dtypes
 
 from hipgraph.compiler.ir import index
 from hipgraph.compiler.ir.expr import FALSE, TRUE, UNBOUNDED, Expr, Operand, Type, const, node, postorder
@@ -100,7 +100,7 @@ def convert(value: Expr, data_type: DataType) -> Expr:
         return cast(value, type)
     if not value.type.is_float:
         return narrow(cast(value, type), data_type)
-    limits = np.iinfo(data_type.numpy)
+    limits = ml_dtypes.iinfo(data_type.numpy)
     inside = (value > float(limits.min)) & (value < float(limits.max))
     outside = select(value > 0, limits.max, select(value < 0, const(limits.min, type), 0))
     return select(inside, cast(select(inside, value, 0), type), outside)
@@ -129,7 +129,7 @@ def rebuild(expr: Expr, args: tuple[Expr, ...]) -> Expr:
             return cast(args[0], expr.type)
         case "load" if args[0] is FALSE:
             return const(0, expr.type)
-        case "load" | "reduce" | "pick" | "register" | "bounded" | "narrow":
+        case "load" | "reduce" | "pick" | "register" | "bounded" | "narrow" | "to_bits" | "from_bits":
             return node(expr.op, expr.type, args, expr.attr, (expr.lo, expr.hi))
     return apply(expr.op, *args)
 

@@ -115,6 +115,8 @@ def maximum(a: Expr, b: Expr) -> Expr:
 
 
 def less(a: Expr, b: Expr) -> Expr:
+    if a.op == "var" and a.extent is b:
+        return TRUE
     difference = a - b
     if difference.hi < 0 or difference.lo >= 0:
         return TRUE if difference.hi < 0 else FALSE

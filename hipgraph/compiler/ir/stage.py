@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -54,12 +55,18 @@ class Buffer:
         return sum((*steps, *origin), const(0))
 
 
+class Writes(Enum):
+    ALL = "every element of the buffer, once"
+    SOME = "some elements; other stages write the rest"
+    LARGEST = "a scatter of int32 in which the largest wins, whatever the order of the writers"
+
+
 class Store(NamedTuple):
     buffer: Buffer
     position: tuple[Expr, ...]
     value: Expr
     mask: Expr = TRUE
-    keeps_max: bool = False  # a scatter of int32 in which the largest wins, whatever the order of the writers
+    writes: Writes = Writes.ALL
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
@@ -78,7 +85,7 @@ class Stage:
     inner: tuple[Expr, ...]
     stores: tuple[Store, ...]
     nodes: tuple[NodeInfo, ...]
-    is_contraction: bool = False  # its one reduction is a sum of products
+    is_contraction: bool = False  # it is a sum of products, or attention's chain of two
 
     @property
     def roots(self) -> list[Expr]:
@@ -97,6 +104,15 @@ class Stage:
         return [expr for expr in self.exprs if expr.op == "reduce"]
 
     @cached_property
+    def nested_reductions(self) -> list[Expr]:
+        """Those that run anew for each term of another."""
+        return [reduction for reduction in self.reductions if not reduction.vars <= set(self.outer)]
+
+    @property
+    def scatters(self) -> bool:
+        return any(store.writes is not Writes.ALL for store in self.stores)
+
+    @cached_property
     def reads(self) -> list[Buffer]:
         return list(dict.fromkeys(load.attr for load in self.loads))
 
@@ -109,7 +125,7 @@ class Stage:
         """Whether it gives each element of one buffer as a plain expression of that element's position."""
         store = self.stores[0]
         is_plain = all(p.op == "var" or p.is_const for p in store.position) and store.mask is TRUE
-        return len(self.stores) == 1 and is_plain and not (self.inner or self.reductions or store.keeps_max)
+        return len(self.stores) == 1 and is_plain and not (self.inner or self.reductions or self.scatters)
 
     def mapped(self, change: Callable[[list[Expr]], list[Expr]]) -> "Stage":
         """The stage with its roots replaced by `change(roots)`."""

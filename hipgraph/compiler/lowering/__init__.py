@@ -1,12 +1,34 @@
 """Each op as stages of the loop IR."""
 
 from hipgraph.compiler.ir import Stage
-from hipgraph.compiler.lowering import contraction, movement, pointwise, reduction, resample
+from hipgraph.compiler.lowering import (
+    attention,
+    batchnorm,
+    block_scale,
+    convolution,
+    matmul,
+    movement,
+    pointwise,
+    reduction,
+    resample,
+)
 from hipgraph.compiler.lowering.context import RULES, Lowering
 from hipgraph.compiler.target import Target
 from hipgraph.plugin import GraphView
 
-__all__ = ["RULES", "contraction", "lower", "movement", "pointwise", "reduction", "resample"]
+__all__ = [
+    "RULES",
+    "attention",
+    "batchnorm",
+    "block_scale",
+    "convolution",
+    "lower",
+    "matmul",
+    "movement",
+    "pointwise",
+    "reduction",
+    "resample",
+]
 
 
 def lower(part: GraphView, target: Target) -> list[Stage]:

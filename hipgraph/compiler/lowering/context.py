@@ -33,6 +33,21 @@ def broadcast(position: Sequence[Expr], dims: Sequence[Expr], source: Sequence[E
     return [ir.ZERO if have is ir.ONE else p // (want // have) for p, want, have in pairs]
 
 
+def inside(position: Sequence[Expr], plane: Sequence[Expr]) -> Expr:
+    return ir.every(ir.within(p, extent) for p, extent in zip(position, plane, strict=True))
+
+
+def checked_index(value: Expr, extent: Expr) -> tuple[Expr, Expr]:
+    """A loaded integer as an index that is always in bounds, and whether it was."""
+    is_valid = ir.within(value, ir.cast(extent, value.type))
+    return ir.bounded(ir.select(is_valid, value, 0), extent), is_valid
+
+
+def clamped_index(value: Expr, most: Expr) -> Expr:
+    """A loaded integer as an index from 0 to `most`."""
+    return ir.bounded(ir.apply("min", ir.apply("max", value, 0), ir.cast(most, value.type)), most + 1)
+
+
 class Lowering:
     """Collects the stages of a part. Its methods speak of the ports of the node being lowered."""
 
@@ -49,8 +64,15 @@ class Lowering:
     def type(self) -> Type:
         return Type.of(self.node.compute_data_type)
 
+    def tensor(self, port: str) -> TensorInfo:
+        return self.node.inputs.get(port) or self.node.outputs[port]
+
     def dims(self, port: str) -> tuple[Expr, ...]:
-        return self.dims_of(self.node.inputs.get(port) or self.node.outputs[port])
+        return self.dims_of(self.tensor(port))
+
+    def strides(self, port: str) -> tuple[Expr, ...]:
+        """The declared ones."""
+        return tuple(map(_size, self.part.sizes(self.tensor(port)).stride))
 
     def dims_of(self, tensor: TensorInfo) -> tuple[Expr, ...]:
         return tuple(map(_size, self.part.sizes(tensor).dim))
@@ -87,16 +109,16 @@ class Lowering:
     ) -> Store:
         """Defines an output. If it stays inside the part, its axes are in `order`, or like its largest input's.
 
-        A virtual float is left wider than its type, unless it `rounds`.
+        A virtual 16-bit float is left wider than its type, unless it `rounds`.
         """
         tensor = self.node.outputs[port]
         if tensor in self._outputs:
-            buffer = self._declared(tensor)
+            buffer = self._buffers.get(tensor) or self._declared(tensor)
         else:
-            buffer = Buffer.temporary(self.dims(port), tensor.data_type, order or self.inherited_order(tensor))
-            self._buffers[tensor] = buffer
+            fresh = Buffer.temporary(self.dims(port), tensor.data_type, order or self.inherited_order(tensor))
+            buffer = self._buffers.setdefault(tensor, fresh)
         value = ir.convert(value, tensor.data_type)
-        if tensor.data_type.is_float and (rounds or not tensor.is_virtual):
+        if tensor.data_type.is_float and (rounds or not tensor.is_virtual or tensor.data_type.itemsize == 1):
             value = ir.narrow(value, tensor.data_type)
         return Store(buffer, tuple(position), value, mask)
 
@@ -106,10 +128,17 @@ class Lowering:
         self.stages.append(Stage(ir.loops(outer), ir.loops(inner), stores, (self.node,), is_contraction))
 
     def tabulate(
-        self, value: Expr, variables: Sequence[Expr], data_type: DataType, order: Sequence[int] | None = None
+        self,
+        value: Expr,
+        variables: Sequence[Expr],
+        data_type: DataType,
+        order: Sequence[int] | None = None,
+        *,
+        is_pinned: bool = False,
     ) -> Buffer:
         """A buffer with one axis for each var, holding `value`. It is filled at build time if it can be."""
         buffer = Buffer.temporary([ir.ONE if v.is_const else v.extent for v in variables], data_type, order)
+        buffer.is_pinned = is_pinned
         self.emit(variables, Store(buffer, tuple(variables), ir.convert(value, data_type)))
         return buffer
 

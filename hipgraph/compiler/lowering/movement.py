@@ -3,7 +3,7 @@
 from hipgraph import ops
 from hipgraph.compiler import ir
 from hipgraph.compiler.ir import Expr, Type
-from hipgraph.compiler.lowering.context import Lowering, axes, lowers
+from hipgraph.compiler.lowering.context import Lowering, axes, checked_index, lowers
 
 
 @lowers(ops.Reshape)
@@ -38,9 +38,3 @@ def gather(at: Lowering, op: ops.Gather) -> None:
     row, is_valid = checked_index(ir.select(index < 0, index + ir.cast(extent, index.type), index), extent)
     value = at.stored("x", [*position[: op.axis], row, *position[end:]], is_valid)
     at.emit(position, at.store("y", position, value, order=range(len(position))))
-
-
-def checked_index(value: Expr, extent: Expr) -> tuple[Expr, Expr]:
-    """A loaded integer as an index that is always in bounds, and whether it was."""
-    is_valid = ir.within(value, ir.cast(extent, value.type))
-    return ir.bounded(ir.select(is_valid, value, 0), extent), is_valid

@@ -155,11 +155,11 @@ def affine(at: Lowering, op: ops.Quantize | ops.Dequantize) -> None:
     x = at.read("x", position)
     value = (x - zero) * scale
     if isinstance(op, ops.Quantize):
-        value = select(ir.is_nan(x), 0, _nearest_even(x / scale)) + zero
+        value = select(ir.is_nan(x), 0, nearest_even(x / scale)) + zero
     at.emit(position, at.store("y", position, value))
 
 
-def _nearest_even(x: Expr) -> Expr:
+def nearest_even(x: Expr) -> Expr:
     """Adding a number with no fraction bits rounds x. Not every kernel language has rint."""
     whole = ir.const(2.0 ** (23 if x.type is Type.F32 else 52), x.type)
     shift = select(x < 0, -whole, whole)

@@ -1,27 +1,24 @@
-"""Pooling and unpooling."""
+"""Pooling, its gradient, and unpooling."""
 
 import math
 from collections.abc import Sequence
 
+import ml_dtypes
 import numpy as np
 
 from hipgraph import ops
 from hipgraph.compiler import ir
-from hipgraph.compiler.ir import Buffer, Expr, Store, Type
-from hipgraph.compiler.lowering.context import Lowering, axes, lowers
-from hipgraph.compiler.lowering.movement import checked_index
+from hipgraph.compiler.ir import Buffer, Expr, Store, Type, Writes
+from hipgraph.compiler.lowering.context import Lowering, axes, checked_index, inside, lowers
 from hipgraph.plugin import DataType
 
-Windowed = ops.ResampleFwd | ops.MaxUnpool
+UNROLLED_WINDOWS = 9  # that overlap on one cell
+Windowed = ops.ResampleFwd | ops.ResampleBwd | ops.MaxUnpool
 
 
 def _cell(op: Windowed, window: Sequence[Expr], tap: Sequence[Expr]) -> list[Expr]:
     """The input position of a window's tap."""
     return [o * s + t - p for o, s, t, p in zip(window, op.stride, tap, op.pre_padding, strict=True)]
-
-
-def inside(position: Sequence[Expr], plane: Sequence[Expr]) -> Expr:
-    return ir.every(ir.within(p, extent) for p, extent in zip(position, plane, strict=True))
 
 
 def _extents(op: Windowed) -> list[Expr]:
@@ -34,13 +31,8 @@ def pool(at: Lowering, op: ops.ResampleFwd) -> None:
     cell = _cell(op, position[2:], taps)
     is_real = inside(cell, plane)
     x = at.read("x", [*position[:2], *cell], is_real)
-    starts = _cell(op, position[2:], [ir.ZERO] * len(taps))
     if op.resample_mode is not ops.ResampleMode.MAXPOOL:
-        count = ir.volume(_extents(op))
-        if op.resample_mode is ops.ResampleMode.AVGPOOL_EXCLUDE_PADDING:
-            ends = (ir.apply("min", s + w, d) for s, w, d in zip(starts, op.window, plane, strict=True))
-            count = ir.volume(ir.apply("max", e - ir.apply("max", s, 0), 1) for s, e in zip(starts, ends, strict=True))
-        at.emit(position, at.store("y", position, ir.SUM.over(taps, x)[0] / ir.cast(count, at.type)))
+        at.emit(position, at.store("y", position, ir.SUM.over(taps, x)[0] / _divisor(at, op, position[2:], plane)))
         return
     competes = ir.TRUE if op.padding_mode is ops.PaddingMode.ZERO_PAD else is_real
     stores = []
@@ -51,16 +43,29 @@ def pool(at: Lowering, op: ops.ResampleFwd) -> None:
     else:
         (peak,) = ir.MAX.over(taps, *ir.MAX.where(competes, (x,)))
     if competes is not ir.TRUE:
+        starts = _cell(op, position[2:], [ir.ZERO] * len(taps))
         has_cells = ir.every((s > -w) & (s < d) for s, w, d in zip(starts, op.window, plane, strict=True))
         peak = ir.select(has_cells, peak, _lowest_finite(at))
     at.emit(position, at.store("y", position, peak), *stores)
+
+
+def _divisor(
+    at: Lowering, op: ops.ResampleFwd | ops.ResampleBwd, window: Sequence[Expr], plane: Sequence[Expr]
+) -> Expr:
+    if op.resample_mode is ops.ResampleMode.AVGPOOL_INCLUDE_PADDING:
+        return ir.const(math.prod(op.window), at.type)
+    spans = zip(_cell(op, window, [ir.ZERO] * len(window)), op.window, plane, strict=True)
+    counts = (ir.apply("min", start + extent, end) - ir.apply("max", start, 0) for start, extent, end in spans)
+    return ir.cast(ir.volume(ir.apply("max", count, 1) for count in counts), at.type)
 
 
 def _lowest_finite(at: Lowering) -> float:
     compute, result = at.node.compute_data_type, at.node.outputs["y"].data_type
     if compute.is_float:
         return float(np.finfo(compute.numpy).min)
-    return np.iinfo((result if result.is_integer else compute).numpy).min if result is not DataType.BOOLEAN else 0
+    return (
+        ml_dtypes.iinfo((result if result.is_integer else compute).numpy).min if result is not DataType.BOOLEAN else 0
+    )
 
 
 def _index_stores(at: Lowering, op: ops.ResampleFwd, position: list[Expr], winner: Expr) -> list[Store]:
@@ -76,19 +81,52 @@ def _index_stores(at: Lowering, op: ops.ResampleFwd, position: list[Expr], winne
     return [*stores, Store(twin, tuple(position), ir.select(is_real, winner, math.prod(op.window)))]
 
 
-@lowers(ops.MaxUnpool)
-def unpool(at: Lowering, op: ops.MaxUnpool) -> None:
-    index = at.node.inputs["index"]
+class _Blocks:
+    """The input side of a pool, in stride-sized blocks. A point writes one from the few windows that reach it."""
+
+    def __init__(self, at: Lowering, op: Windowed, pooled: str, result: str) -> None:
+        self.at, self.op, self.pooled, self.result = at, op, pooled, result
+        self.plane = at.dims(result)[2:]
+        counts = [ir.ceildiv(d + p, s) for d, p, s in zip(self.plane, op.pre_padding, op.stride, strict=True)]
+        self.outer, self.offset = axes("a", [*at.dims(result)[:2], *counts]), axes("j", op.stride)
+        self.cell = _cell(op, self.outer[2:], self.offset)
+        self.reach = [ir.const(-(-w // s)) for w, s in zip(op.window, op.stride, strict=True)]
+
+    def source(self, back: Sequence[Expr]) -> tuple[list[Expr], Expr]:
+        """The position of the window so many steps back, and whether there is one."""
+        window = [block - steps for block, steps in zip(self.outer[2:], back, strict=True)]
+        return [*self.outer[:2], *window], inside(window, self.at.dims(self.pooled)[2:])
+
+    def hits(self, back: Sequence[Expr], index: Buffer | None, is_flat: bool = False) -> Expr:
+        """Whether that window covers this cell, and its index, if it has one, names it."""
+        tap, extents = [j + r * s for j, r, s in zip(self.offset, back, self.op.stride, strict=True)], _extents(self.op)
+        position, exists = self.source(back)
+        if index is None:
+            return exists & inside(tap, extents)
+        chosen, mine = (
+            index.load(position, exists),
+            ir.ravel(self.cell, self.plane) if is_flat else ir.ravel(tap, extents),
+        )
+        return exists & inside(tap, extents) & chosen.equals(ir.cast(mine, chosen.type))
+
+    def emit(self, value: Expr, is_swept: bool) -> None:
+        """A sweep over the windows depends on the cell, so then each cell is a point of its own."""
+        at, order = self.at, self.at.buffer(self.pooled).order
+        store = at.store(
+            self.result, [*self.outer[:2], *self.cell], value, mask=inside(self.cell, self.plane), order=order
+        )
+        at.emit(self.outer + self.offset * is_swept, store, inner=self.offset * (not is_swept))
+
+
+def _window_index(at: Lowering, op: ops.MaxUnpool | ops.ResampleBwd, counted_in: Sequence[Expr]) -> Buffer | None:
+    """The index as a position in its window, if it is one or its pool made a twin that is."""
     if op.index_mode is ops.IndexMode.WINDOW:
-        _gather_unpool(at, op, at.buffer("index"))
-        return
+        return at.buffer("index")
+    index = at.node.inputs["index"]
     source = at.part.producer(index)
-    if source and index in at.window_indices and _geometry(source.op) == _geometry(op):
-        counted_in = tuple(map(ir.const, op.index_plane)) if op.index_plane else at.dims("y")[2:]
-        if counted_in == at.dims_of(source.inputs["x"])[2:]:
-            _gather_unpool(at, op, at.window_indices[index])
-            return
-    _scatter_unpool(at, op)
+    if not (source and index in at.window_indices and _geometry(source.op) == _geometry(op)):
+        return None
+    return at.window_indices[index] if tuple(counted_in) == at.dims_of(source.inputs["x"])[2:] else None
 
 
 def _geometry(op: ops.Op) -> object:
@@ -96,41 +134,55 @@ def _geometry(op: ops.Op) -> object:
     return op.window, op.stride, op.pre_padding
 
 
-def _gather_unpool(at: Lowering, op: ops.MaxUnpool, index: Buffer) -> None:
-    """Each point writes one stride-sized block of the result, from the few windows that reach it."""
-    sources, plane = at.dims("x")[2:], at.dims("y")[2:]
-    counts = [ir.ceildiv(d + p, s) for d, p, s in zip(plane, op.pre_padding, op.stride, strict=True)]
-    outer, offset = axes("a", [*at.dims("y")[:2], *counts]), axes("j", op.stride)
-    lead, block = outer[:2], outer[2:]
-    back = axes("r", [-(-w // s) for w, s in zip(op.window, op.stride, strict=True)])
-    window = [b - r for b, r in zip(block, back, strict=True)]
-    tap = [j + r * s for j, r, s in zip(offset, back, op.stride, strict=True)]
-    exists, chosen = inside(window, sources), index.load([*lead, *window], inside(window, sources))
-    hits = exists & inside(tap, _extents(op)) & chosen.equals(ir.cast(ir.ravel(tap, _extents(op)), chosen.type))
-    cell = _cell(op, block, offset)
-    if ir.loops(back):
-        # The last source is the one that lies fewest windows back.
-        reach = [ir.ONE if r.is_const else r.extent for r in back]
-        (nearest,) = ir.MIN.over(back, *ir.MIN.where(hits, [ir.cast(ir.ravel(back, reach), Type.I32)]))
-        steps, is_hit = checked_index(nearest, ir.volume(reach))
-        window = [b - r for b, r in zip(block, ir.unravel(steps, reach), strict=True)]
-        value, outer, offset = at.stored("x", [*lead, *window], is_hit), outer + offset, []
+@lowers(ops.ResampleBwd)
+def pool_gradient(at: Lowering, op: ops.ResampleBwd) -> None:
+    blocks = _Blocks(at, op, "dy", "dx")
+    local = _window_index(at, op, blocks.plane) if "index" in at.node.inputs else None
+    index = local or (at.buffer("index") if "index" in at.node.inputs else None)
+
+    def share(back: Sequence[Expr]) -> Expr:
+        position, exists = blocks.source(back)
+        dy = at.read("dy", position, exists)
+        dy = dy if index else dy / _divisor(at, op, position[2:], blocks.plane)
+        return ir.select(blocks.hits(back, index, is_flat=local is None), dy, 0)
+
+    count = ir.volume(blocks.reach).hi
+    if count > UNROLLED_WINDOWS:
+        back = axes("r", blocks.reach)
+        blocks.emit(ir.SUM.over(back, share(back))[0], is_swept=True)
     else:
-        value = ir.select(hits, at.stored("x", [*lead, *window], exists), 0)
-    store = at.store("y", [*lead, *cell], value, mask=inside(cell, plane), order=at.buffer("x").order)
-    at.emit(outer, store, inner=offset)
+        first, *rest = (share(ir.unravel(ir.const(number), blocks.reach)) for number in range(count))
+        blocks.emit(sum(rest, first), is_swept=False)
 
 
-def _scatter_unpool(at: Lowering, op: ops.MaxUnpool) -> None:
+@lowers(ops.MaxUnpool)
+def unpool(at: Lowering, op: ops.MaxUnpool) -> None:
+    counted_in = tuple(map(ir.const, op.index_plane)) if op.index_plane else at.dims("y")[2:]
+    index = _window_index(at, op, counted_in)
+    if index is None:
+        _scatter_unpool(at, counted_in)
+        return
+    blocks = _Blocks(at, op, "x", "y")
+    back = axes("r", blocks.reach)
+    if not ir.loops(back):
+        blocks.emit(ir.select(blocks.hits(back, index), at.stored("x", *blocks.source(back)), 0), is_swept=False)
+        return
+    # The last source is the one that lies fewest windows back.
+    (nearest,) = ir.MIN.over(
+        back, *ir.MIN.where(blocks.hits(back, index), [ir.cast(ir.ravel(back, blocks.reach), Type.I32)])
+    )
+    steps, is_hit = checked_index(nearest, ir.volume(blocks.reach))
+    blocks.emit(at.stored("x", blocks.source(ir.unravel(steps, blocks.reach))[0], is_hit), is_swept=True)
+
+
+def _scatter_unpool(at: Lowering, counted_in: Sequence[Expr]) -> None:
     """A flat index may name any cell. Each cell first learns its last source, which is the same on every run."""
     sources, plane = at.dims("x")[2:], at.dims("y")[2:]
-    counted_in = tuple(map(ir.const, op.index_plane)) if op.index_plane else plane
     position, source = axes("a", at.dims("y")), axes("a", at.dims("x"))
-    winners = at.tabulate(ir.const(-1, Type.I32), position, DataType.INT32, at.buffer("x").order)
-    winners.is_pinned = True
+    winners = at.tabulate(ir.const(-1, Type.I32), position, DataType.INT32, at.buffer("x").order, is_pinned=True)
     flat, is_valid = checked_index(at.stored("index", source), ir.volume(counted_in))
     cell, number = ir.unravel(flat, counted_in), ir.cast(ir.ravel(source[2:], sources), Type.I32)
-    at.emit(source, Store(winners, (*source[:2], *cell), number, is_valid & inside(cell, plane), keeps_max=True))
+    at.emit(source, Store(winners, (*source[:2], *cell), number, is_valid & inside(cell, plane), Writes.LARGEST))
     last, is_hit = checked_index(winners.load(position), ir.volume(sources))
     value = at.stored("x", [*position[:2], *ir.unravel(last, sources)], is_hit)
     at.emit(position, at.store("y", position, value, order=winners.order))

@@ -27,6 +27,8 @@ class Contraction:
         if not stage.is_contraction or len(stage.reductions) != 1 or stage.reductions[0].args[0].op != "mul":
             return None
         (reduction,) = stage.reductions
+        if reduction.attr[0] is not ir.SUM:
+            return None
         left, right = reduction.args[0].args
         return cls(
             reduction,

@@ -10,12 +10,15 @@ from numpy.typing import NDArray
 
 from hipgraph.compiler import ir
 from hipgraph.compiler.ir import Expr, Stage
+from hipgraph.compiler.ir.small_types import SMALL_TYPES
 from hipgraph.plugin import HOST, raw_bytes
 
 MAX_GROWTH = 4  # a broadcast is cheaper to redo than to store
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(np, name) for name in ("abs", "add", "ceil", "exp", "floor", "log", "mod", "sqrt", "tanh")},
+    **{
+        name: getattr(np, name) for name in ("abs", "add", "ceil", "exp", "exp2", "floor", "log", "mod", "sqrt", "tanh")
+    },
     "and": np.logical_and,
     "bounded": lambda x: x,
     "cast": lambda x: x,
@@ -56,6 +59,7 @@ def _is_foldable(stage: Stage) -> bool:
     return (
         stage.is_map
         and not result.is_external
+        and result.data_type not in SMALL_TYPES
         and all(buffer.data is not None for buffer in stage.reads)
         and all(dim.is_const for dim in result.dims)
         and result.size <= MAX_GROWTH * sum(buffer.size for buffer in stage.reads)

@@ -56,7 +56,7 @@ def _side_by_side(host: Stage, guest: Stage) -> Stage | None:
     loops = [(s.outer, s.inner, {reduction.attr[1] for reduction in s.reductions}) for s in (host, guest)]
     if loops[0] != loops[1] or host.is_contraction or guest.is_contraction or set(host.loads).isdisjoint(guest.loads):
         return None
-    if any(store.keeps_max or store.buffer.is_pinned for store in (*host.stores, *guest.stores)):
+    if host.scatters or guest.scatters or any(buffer.is_pinned for buffer in (*host.writes, *guest.writes)):
         return None
     return replace(host, stores=host.stores + guest.stores, nodes=tuple(dict.fromkeys(host.nodes + guest.nodes)))
 
@@ -65,7 +65,7 @@ def _joined(host: Stage, guest: Stage) -> Stage | None:
     """One stage that does both, if every point of the guest needs only what one point of the host makes."""
     made = {store.buffer: store for store in host.stores}
     loads = [load for load in guest.loads if load.attr in made]
-    if guest.is_contraction or any(store.keeps_max for store in (*host.stores, *guest.stores)):
+    if guest.is_contraction or host.scatters or guest.scatters:
         return None
     if any(load.args[0] is not ir.TRUE for load in loads):
         return None
@@ -117,7 +117,7 @@ def _suits(host: Stage, guest: Stage, extra: Sequence[Expr], covered: set[Expr])
     sweeps = [sweep for sweep in (extra, *(r.attr[1] for r in guest.reductions)) if sweep]
     if not (sweeps or guest.inner):
         return True
-    if host.is_contraction or not covered <= set(host.outer) or (extra and guest.inner):
+    if host.is_contraction or host.nested_reductions or not covered <= set(host.outer) or (extra and guest.inner):
         return False
     rows = [reduction.attr[1] for reduction in host.reductions] or [host.inner]
     return all(ir.points(sweep) == ir.points(rows[0]) for sweep in sweeps)

@@ -16,7 +16,9 @@ def split_reductions(stages: Sequence[Stage], target: Target) -> list[Stage]:
 
 
 def _pieces(stage: Stage, target: Target) -> list[Stage]:
-    if len(stage.reductions) != 1 or stage.inner:
+    sweeps = {reduction.attr[1] for reduction in stage.reductions}
+    depends = any(e.op == "reduce" for reduction in stage.reductions for e in ir.postorder(reduction.args))
+    if len(sweeps) != 1 or depends or stage.inner or stage.scatters:
         return [stage]
     variables = stage.reductions[0].attr[1]
     contraction = Contraction.of(stage)
@@ -34,16 +36,18 @@ def _pieces(stage: Stage, target: Target) -> list[Stage]:
 
 
 def _even_cuts(variable: Expr, most: int, is_contiguous: bool) -> list[int]:
-    """The numbers of parts that leave whole tiles."""
+    """The numbers of parts that leave whole tiles, or so many that one ragged tile does not matter."""
     extent, unit = variable.hi + 1, 64 if is_contiguous else 1
-    return [parts for parts in range(2, most + 1) if variable.extent.is_const and extent % (parts * unit) == 0]
+    is_even = variable.extent.is_const
+    return [n for n in range(2, most + 1) if (is_even and extent % (n * unit) == 0) or extent >= 8 * 64 * n]
 
 
 def _parts_wanted(stage: Stage, target: Target) -> int:
     reduction = stage.reductions[0]
     length, results = ir.points(reduction.attr[1]), ir.points(stage.outer)
-    swept = [e.attr.offset(e.args[1:]) for e in ir.postorder([reduction]) if e.op == "load"]
-    along_rows = all(any(ir.step_along(offset, v) == 1 for v in reduction.attr[1]) for offset in swept)
+    swept = [e.attr.offset(e.args[1:]) for e in ir.postorder(stage.reductions) if e.op == "load"]
+    steps = [min(filter(None, (ir.step_along(offset, v) for v in reduction.attr[1])), default=1) for offset in swept]
+    along_rows = max(steps, default=1) == 1
     if target.is_gpu:
         groups, least = (results, 8192) if along_rows else (-(-results // 64), 512)
         parts = min(4 * target.cores // groups, length // least)
@@ -53,24 +57,26 @@ def _parts_wanted(stage: Stage, target: Target) -> int:
 
 
 def _split(stage: Stage, variable: Expr, parts: int) -> tuple[Stage, Stage]:
-    (reduction,) = stage.reductions
-    reducer, variables = reduction.attr
-    chunk = -(-(variable.hi + 1) // parts)
-    chunk += -chunk % 16 if chunk > 64 and (variable.hi + 1) % chunk else 0  # keeps each part's vectors aligned
-    parts = -(-(variable.hi + 1) // chunk)
-    if parts < 2:
-        parts, chunk = 2, -(-(variable.hi + 1) // 2)
-    part, step = ir.var("part", parts), ir.var(variable.attr[0], chunk)
-    is_real = part * chunk + step < variable.extent
-    values = ir.guarded(ir.substitute(reduction.args, {variable: part * chunk + step}), is_real)
-    partials = reducer.over([step if v is variable else v for v in variables], *reducer.where(is_real, values))
+    extent = variable.hi + 1
+    chunk = -(-extent // parts)
+    chunk += -chunk % 64 if chunk > 128 and extent % (64 * parts) else 0  # keeps each part's vectors and tiles whole
+    part, step = ir.var("part", -(-extent // chunk)), ir.var(variable.attr[0], chunk)
+    sweep, is_real = ir.var("r0", part.extent), part * chunk + step < variable.extent
     result = stage.stores[0]
     offset = result.buffer.offset(result.position)
     outer = sorted(stage.outer, key=lambda axis: -ir.step_along(offset, axis))
     dims = [part.extent, *(axis.extent for axis in outer)]
-    stores = tuple(Store(Buffer.temporary(dims, p.type.storage), (part, *outer), p) for p in partials)
-    sweep = ir.var("r0", parts)
-    unordered = replace(reducer, append=None)  # the parts interleave in the order of the original sweep
-    totals = unordered.over([sweep], *(store.buffer.load([sweep, *outer]) for store in stores))
-    second = stage.substituted(dict(zip(ir.picks(reduction), totals, strict=True)))
-    return replace(stage, outer=(part, *stage.outer), stores=stores), replace(second, is_contraction=False)
+    stores: list[Store] = []
+    totals: dict[Expr, Expr] = {}
+    for reduction in stage.reductions:
+        reducer, variables = reduction.attr
+        values = tuple(ir.guarded(ir.substitute(reduction.args, {variable: part * chunk + step}), is_real))
+        is_zero_outside = reducer is ir.SUM and values[0].op == "mul" and all(v.op == "load" for v in values[0].args)
+        terms = values if is_zero_outside else reducer.where(is_real, values)
+        partials = reducer.over([step if v is variable else v for v in variables], *terms)
+        stores += [Store(Buffer.temporary(dims, value.type.storage), (part, *outer), value) for value in partials]
+        loads = [store.buffer.load([sweep, *outer]) for store in stores[-len(partials) :]]
+        unordered = replace(reducer, append=None)  # the parts interleave in the order of the original sweep
+        totals |= dict(zip(ir.picks(reduction), unordered.over([sweep], *loads), strict=True))
+    first = replace(stage, outer=(part, *stage.outer), stores=tuple(stores))
+    return first, replace(stage.substituted(totals), is_contraction=False)

@@ -1,9 +1,10 @@
 """The provider for CUDA and ROCm. CuPy is imported only when its devices are asked for."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from hipgraph import compiler
-from hipgraph.plugin import ArrayKind, Device, Engine, GraphView, NodeInfo, Step, Support, hookimpl
+from hipgraph.plugin import ArrayKind, DataType, Device, Engine, GraphView, Knob, NodeInfo, Step, Support, hookimpl
 from hipgraph_cupy.arrays import CupyArrays
 
 
@@ -11,7 +12,9 @@ class CupyEngine(Engine):
     name = "cupy"
     attribute_types = compiler.ATTRIBUTE_TYPES
     device_families = ("cuda", "rocm")
+    data_types = frozenset(DataType)
     takes_size_arguments = True
+    knobs = (Knob("cupy.tf32", 0, "Lets NVIDIA's tensor cores round float32 operands to TF32", choices=(0, 1)),)
 
     def devices(self) -> Sequence[Device]:
         from hipgraph_cupy.device import devices
@@ -25,7 +28,8 @@ class CupyEngine(Engine):
         from hipgraph_cupy.device import GpuDevice
 
         assert isinstance(device, GpuDevice)
-        return [program.kernel.step(device.load(program), device.launcher) for program in device.gpu.compile(part)]
+        gpu = replace(device.gpu, allows_tf32=bool(part.knobs["cupy.tf32"]))
+        return [program.kernel.step(device.load(program), device.launcher) for program in gpu.compile(part)]
 
 
 @hookimpl

@@ -10,7 +10,9 @@ def _function(result: str, head: str, body: str) -> str:
     return f"__device__ inline {result} {head} {{ {body} }}"
 
 
-_BFLOAT16 = {
+_PORTABLE = {
+    "to_bits": _function("int", "to_bits(float f)", "return __float_as_int(f);"),
+    "from_bits": _function("float", "from_bits(int i)", "return __int_as_float(i);"),
     "from_bfloat16": _function(
         "float", "from_bfloat16(unsigned short h)", "return __uint_as_float((unsigned)h << 16);"
     ),
@@ -35,7 +37,7 @@ HIP = Dialect(
     nan="__int_as_float(0x7fc00000)",
     atomic_max="atomicMax({0}, {1})",
     helpers={
-        **_BFLOAT16,
+        **_PORTABLE,
         "from_half": _function("float", "from_half(unsigned short h)", "return __builtin_bit_cast(_Float16, h);"),
         "to_half": _function(
             "unsigned short", "to_half(float f)", "return __builtin_bit_cast(unsigned short, (_Float16)f);"
@@ -62,7 +64,7 @@ def cuda(capability: int, overlaps: bool) -> Dialect:
     dialect = replace(
         HIP,
         helpers={
-            **_BFLOAT16,
+            **_PORTABLE,
             "from_half": _ptx("from_half", "float", "cvt.f32.f16", "unsigned short"),
             "to_half": _ptx("to_half", "unsigned short", "cvt.rn.f16.f32", "float"),
         },

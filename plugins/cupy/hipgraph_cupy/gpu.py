@@ -5,16 +5,16 @@ import json
 from typing import NamedTuple
 
 from hipgraph import compiler
-from hipgraph.compiler import Contraction, Dialect, Kernel
+from hipgraph.compiler import Chain, Contraction, Dialect, Kernel
 from hipgraph.compiler.ir import Stage
 from hipgraph.plugin import DataType, GraphView
-from hipgraph_cupy import dialects, rtc, tiles, triton_matmul
+from hipgraph_cupy import dialects, rtc, tiles, triton_attention, triton_matmul
 from hipgraph_cupy.hardware import Hardware
 from hipgraph_cupy.triton_pool import compile_in_worker, fingerprint, triton_version
+from hipgraph_cupy.triton_printer import storage_type
+from hipgraph_cupy.triton_template import operand_bytes
 
 SPARE_PARAMS = 2  # Triton appends two scratch pointers, which these kernels leave unused
-_TYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "float64": "fp64", "uint8": "u8", "bool": "u8"}
-_TYPES |= {"int8": "i8", "int32": "i32", "int64": "i64"}
 
 
 class Binary(NamedTuple):
@@ -49,25 +49,33 @@ class Gpu(Hardware):
         return [Program(kernel, binaries[job]) for kernel, job in generated]
 
     def generate(self, stage: Stage) -> tuple[Kernel, Job]:
-        contraction = Contraction.of(stage)
-        if not (contraction and contraction.is_dense and self.has_matrix_kernel(contraction.left.type.storage)):
+        if not (templated := self._templated(stage)):
             kernel = compiler.c_kernel(stage, self, self.dialect)
             return kernel, Job(kernel.source, is_triton=False)
-        problem = tiles.Problem(
-            *contraction.size, contraction.depth[-1].hi + 1, triton_matmul.operand_bytes(contraction)
-        )
-        tile = tiles.choose_tile(problem, self.cores, self.shared_bytes)
-        kernel = triton_matmul.render(stage, contraction, tile, self)
+        kernel, tile = templated
         request = {
             "name": kernel.name,
             "source": kernel.source,
-            "types": [f"*{_TYPES[t.data_type.numpy.name]}" for t in kernel.tensors]
-            + [_TYPES[param.type.storage.numpy.name] for param in kernel.params],
+            "types": [f"*{_type_code(tensor.data_type)}" for tensor in kernel.tensors]
+            + [_type_code(param.type.storage) for param in kernel.params],
             "aligned": [place for place, tensor in enumerate(kernel.tensors) if tensor.alignment % 16 == 0],
             "target": ["cuda" if self.capability else "hip", self.capability or self.architecture, self.warp_size],
             "options": {"num_warps": tile.warps, "num_stages": tile.stages if self.capability else min(tile.stages, 2)},
         }
         return kernel, Job(json.dumps(request), is_triton=True)
+
+    def _templated(self, stage: Stage) -> tuple[Kernel, tiles.Tile] | None:
+        if not (stage.reductions and self.has_matrix_kernel(stage.reductions[-1].type.storage)):
+            return None
+        if (contraction := Contraction.of(stage)) and contraction.is_dense:
+            itemsize = operand_bytes([contraction.left, contraction.right])
+            problem = tiles.Problem(*contraction.size, contraction.depth[-1].hi + 1, itemsize)
+            tile = tiles.choose_tile(problem, self.cores, self.shared_bytes)
+            return triton_matmul.render(stage, contraction, tile, self), tile
+        if (chain := Chain.of(stage)) and triton_attention.fits(chain):
+            tile = tiles.choose_attention_tile(triton_attention.problem(chain), self.cores, self.shared_bytes)
+            return triton_attention.render(stage, chain, tile, self), tile
+        return None
 
     def assemble(self, job: Job) -> Binary:
         if job.is_triton:
@@ -76,3 +84,9 @@ class Gpu(Hardware):
         tool = rtc.nvrtc() if self.capability else rtc.hiprtc()
         options = (f"{'--gpu-architecture' if self.capability else '--offload-arch'}={self.architecture}",)
         return Binary(compiler.cached((tool.version, options, job.text), lambda: tool.compile(job.text, options)))
+
+
+def _type_code(data_type: DataType) -> str:
+    """The spelling in a Triton signature, such as bf16."""
+    name = storage_type(data_type).removeprefix("tl.")
+    return name.replace("bfloat", "bf").replace("float", "fp").replace("uint", "u").replace("int", "i")

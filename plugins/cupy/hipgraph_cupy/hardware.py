@@ -13,6 +13,7 @@ class Hardware(Target):
     shared_bytes: int  # the most that one group may use
     warp_size: int
     overlaps: bool = False  # a kernel may start while the one before it ends (programmatic dependent launch)
+    allows_tf32: bool = False
 
     @property
     def capability(self) -> int | None:

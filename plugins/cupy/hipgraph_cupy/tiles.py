@@ -50,10 +50,38 @@ def choose_tile(problem: Problem, cores: int, shared_bytes: int) -> Tile:
     return Tile(rows, columns, depth, warps, min(stages, room))
 
 
+class AttentionProblem(NamedTuple):
+    rows: int
+    batches: int
+    head: int  # the largest depth of a head
+    dots: int  # products that make the weights: 1 forward, 2 backward
+    sums: int  # results of the size of a tile
+    itemsize: int
+
+
+def choose_attention_tile(problem: AttentionProblem, cores: int, shared_bytes: int) -> Tile:
+    """Its columns are the whole depth of a head. The rest is as large as registers and shared memory allow."""
+    head, is_forward = max(16, 1 << (problem.head - 1).bit_length()), problem.dots == 1
+    fills_device = -(-problem.rows // 128) * problem.batches >= cores
+    rows = _fit(problem.rows, 128 if fills_device and head <= 128 and problem.itemsize == 2 else 64)
+    depth = 32 if problem.itemsize == 4 or (problem.sums > 1 and head >= 128) else 128 if is_forward else 64
+    stages, row_bytes = 3 if problem.itemsize == 2 else 2, head * (2 if problem.itemsize == 2 else 10)
+    while (rows * problem.dots + 2 * depth * stages) * row_bytes > shared_bytes - 2048:
+        if depth > 32 or (depth > 16 and rows <= 32):
+            depth //= 2
+        elif stages > 2 or rows == 16:
+            stages -= 1
+        else:
+            rows //= 2
+    return Tile(rows, head, depth, 8 if rows * head >= 128 * 64 else 4, max(stages, 1))
+
+
 def choose_parts(rows: int, columns: int, depth: int, batches: int, cores: int) -> int:
     """Splitting costs a second kernel, so it pays only for a long sum that leaves most of the device idle."""
-    parts = min(cores // Problem(rows, columns, depth, batches, depth, 2).tiles(64, 32), depth // SPLIT_DEPTH)
-    return parts if parts >= 4 else 1
+    problem = Problem(rows, columns, depth, batches, depth, 2)
+    small = min(cores // problem.tiles(64, 32), depth // SPLIT_DEPTH)
+    large = min(cores // problem.tiles(128, 128), depth // (4 * SPLIT_DEPTH))  # as for a weight gradient
+    return max(small if small >= 4 else 1, large if depth > 16 * max(rows, columns) else 1)
 
 
 def _fit(extent: int, most: int) -> int:

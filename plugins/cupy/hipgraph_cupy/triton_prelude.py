@@ -2,16 +2,21 @@
 
 from hipgraph_cupy.hardware import Hardware
 
-_IMPORTS = """import triton
+_COMMON = """import triton
 import triton.language as tl
 from triton.language.extra import libdevice
+
+@triton.jit
+def softmax_base(scores, peak):
+    grown = tl.maximum(peak, tl.max(scores, 1), propagate_nan=tl.PropagateNan.ALL)
+    return tl.where(grown == float("-inf"), 0.0, grown), grown
 """
 
 # AMD's matrix cores multiply float32 as it is.
 _NATIVE_DOT = """
 @triton.jit
 def float32_dot(a, b, sums):
-    return tl.dot(a, b, sums, input_precision="ieee")
+    return tl.dot(a, b, sums, input_precision="{precision}")
 """
 
 # NVIDIA's do not, but three bfloat16 pieces hold all 24 bits of a float32, and the three smallest of their
@@ -37,4 +42,6 @@ def float32_dot(a, b, sums):
 
 
 def prelude(gpu: Hardware) -> str:
-    return _IMPORTS + (_SPLIT_DOT if gpu.capability else _NATIVE_DOT)
+    if not gpu.capability:
+        return _COMMON + _NATIVE_DOT.format(precision="ieee")
+    return _COMMON + (_NATIVE_DOT.format(precision="tf32") if gpu.allows_tf32 else _SPLIT_DOT)

@@ -1,7 +1,9 @@
 """Prints IR expressions as Triton, in which each value is a scalar or a 2-D block that broadcasts."""
 
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 from hipgraph.compiler import ir
 from hipgraph.compiler.ir import Buffer, Expr, Store, Type
@@ -9,10 +11,13 @@ from hipgraph.plugin import DataType
 
 _LIBDEVICE = ("ceil", "erf", "exp", "expm1", "floor", "log", "log1p", "rsqrt", "sin", "tan", "tanh")
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "//", "floordiv": "//", "mod": "%", "product": "*"}
-_INFIX |= {"lt": "<", "le": "<=", "eq": "==", "and": "&", "or": "|"}
+_INFIX |= {"lt": "<", "le": "<=", "eq": "==", "and": "&", "or": "|", "bitand": "&", "xor": "^", "shr": ">>"}
 _OPERATIONS = {
     **{name: f"libdevice.{name}({{0}})" for name in _LIBDEVICE},
     "abs": "tl.abs({0})",
+    "exp2": "tl.exp2({0})",
+    "from_bits": "{0}.to(tl.float32, bitcast=True)",
+    "to_bits": "{0}.to(tl.int32, bitcast=True)",
     "fma": "tl.fma({0}, {1}, {2})",
     "max": "tl.maximum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
     "min": "tl.minimum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
@@ -23,6 +28,7 @@ _OPERATIONS = {
 # The plain forms of these are approximate in float32.
 _FLOAT_OPERATIONS = {
     ("div", Type.F32): "tl.div_rn({0}, {1})",
+    ("exp2", Type.F64): "libdevice.exp2({0})",
     ("div", Type.F64): "{0} / {1}",
     ("sqrt", Type.F32): "tl.sqrt_rn({0})",
     ("sqrt", Type.F64): "tl.sqrt({0})",
@@ -32,19 +38,46 @@ INDEX = "INDEX_TYPE"  # replaced once the kernel's largest index is known
 
 
 def storage_type(data_type: DataType) -> str:
-    return "tl.uint8" if data_type is DataType.BOOLEAN else f"tl.{data_type.numpy.name}"
+    is_byte = data_type.itemsize == 1 and data_type is not DataType.INT8
+    return "tl.uint8" if is_byte else f"tl.{data_type.numpy.name}"
 
 
 class Printer:
-    """What depends on `step` goes inside the loop. Everything else goes to `lines`, before or after it."""
+    """Inside a loop, a value that does not depend on it is still computed before it."""
 
-    def __init__(self, buffers: Mapping[Buffer, str], step: Expr, blocks: set[Expr]) -> None:
-        self.buffers, self._step, self._blocks = buffers, step, blocks
+    def __init__(self, buffers: Mapping[Buffer, str]) -> None:
+        self.buffers = buffers
+        self.blocks: dict[Expr, str] = {}  # each block var, with the index that gives it its axis
         self.lines: list[str] = []
-        self.loop: list[str] = []
         self.params: dict[Expr, str] = {}
         self.largest_index = 0
+        self.moving: set[Expr] = set()  # the var of the open loop
+        self._body: list[str] = []
         self._names: dict[object, str] = {}
+        self._numbers = itertools.count()
+
+    def down(self, name: str, size: int) -> Expr:
+        self.blocks[ir.var(name, size)] = ":, None"
+        return ir.var(name, size)
+
+    def across(self, name: str, size: int) -> Expr:
+        self.blocks[ir.var(name, size)] = "None, :"
+        return ir.var(name, size)
+
+    def line(self, text: str) -> None:
+        (self._body if self.moving else self.lines).append(text)
+
+    @contextmanager
+    def loop(self, name: str, extent: Expr, begin: Expr, end: Expr) -> Iterator[Expr]:
+        """Runs from `begin` to `end`, which lie within `extent`."""
+        if (begin, end, extent) == (ir.ZERO, ir.ONE, ir.ONE):
+            yield ir.ZERO
+            return
+        step, bounds = ir.var(name, ir.apply("max", extent, 2)), f"{self.value(begin)}, {self.value(end)}"
+        self.moving, self._body = {step}, [f"{name} = tl.cast({name}_trip, {INDEX})"]
+        yield step
+        self.lines += [f"for {name}_trip in range({bounds}):", *(f"    {line}" for line in self._body)]
+        self.moving = set()
 
     def value(self, root: Expr) -> str:
         for expr in ir.postorder([root], lambda e: e in self._names or e.op in ("load", "sum", "register")):
@@ -53,10 +86,12 @@ class Printer:
 
     def raw(self, load: Expr) -> str:
         """A load in its stored type."""
-        mask, offset = load.args
-        address = self._address(load.attr, offset, mask)
-        guard = "" if mask is ir.TRUE else f", mask={self.value(mask)}, other=0"
-        return self._assign(load, f"tl.load({address}{guard})")
+        if ("raw", load) not in self._names:
+            mask, offset = load.args
+            address = self._address(load.attr, offset, mask)
+            guard = "" if mask is ir.TRUE else f", mask={self.value(mask)}, other=0"
+            self._names["raw", load] = self._assign(load, f"tl.load({address}{guard})")
+        return self._names["raw", load]
 
     def store(self, store: Store) -> None:
         value = f"{self.value(store.value)}.to({storage_type(store.buffer.data_type)})"
@@ -67,18 +102,18 @@ class Printer:
         self._track(offset)
         still, moving = self._split(offset)
         base = self._assign(still, f"{self.buffers[buffer]} + {self.value(still)}")
-        if self._blocks.isdisjoint(offset.vars) and not self._blocks.isdisjoint(mask.vars):
+        if offset.vars.isdisjoint(self.blocks) and not mask.vars.isdisjoint(self.blocks):
             base += " + tl.zeros([1, 1], tl.int32)"  # a block mask needs a block of pointers
         return base if moving is ir.ZERO else f"{base} + {self.value(moving)}"
 
     def _split(self, index: Expr) -> tuple[Expr, Expr]:
         """The terms that stay the same through the loop, and the rest."""
-        moving = ir.weighted_sum((t, c) for t, c in ir.terms(index)[0].items() if self._step in t.vars)
+        moving = ir.weighted_sum((t, c) for t, c in ir.terms(index)[0].items() if t.vars & self.moving)
         return index - moving, moving
 
     def _assign(self, model: Expr, formula: str) -> str:
-        name = f"v{len(self.lines) + len(self.loop)}_{len(self._names)}"
-        (self.loop if self._step in model.vars else self.lines).append(f"{name} = {formula}")
+        name = f"v{next(self._numbers)}"
+        (self._body if model.vars & self.moving else self.lines).append(f"{name} = {formula}")
         return name
 
     def _track(self, index: Expr) -> None:
@@ -121,6 +156,8 @@ class Printer:
         if ir.ZERO not in (still, moving) and not still.is_const:
             return f"{self.value(still)} + {self.value(moving)}"
         steps, constant = ir.terms(expr)
-        ordered = sorted(steps, key=lambda term: sorted(v.attr[0] for v in term.vars & self._blocks))  # scalars first
+        ordered = sorted(
+            steps, key=lambda term: sorted(v.attr[0] for v in term.vars & self.blocks.keys())
+        )  # scalars first
         parts = [self.value(term) + f" * {steps[term]}" * (steps[term] != 1) for term in ordered]
         return " + ".join([str(constant)] * bool(constant) + parts)

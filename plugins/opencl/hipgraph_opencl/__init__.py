@@ -10,6 +10,7 @@ class OpenclEngine(Engine):
     name = "opencl"
     attribute_types = compiler.ATTRIBUTE_TYPES
     device_families = ("cpu", "opencl")
+    data_types = frozenset(DataType)
     takes_size_arguments = True
 
     def devices(self) -> Sequence[Device]:

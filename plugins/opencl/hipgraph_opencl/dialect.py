@@ -18,6 +18,8 @@ GPU = Dialect(
     nan="NAN",
     atomic_max="atomic_max({0}, {1})",
     helpers={
+        "to_bits": "int{n} to_bits{n}(float{n} f) { return as_int{n}(f); }",
+        "from_bits": "float{n} from_bits{n}(int{n} i) { return as_float{n}(i); }",
         "from_half": "float{n} from_half{n}(ushort{n} h) { return vload_half{n}(0, (const half*)&h); }",
         "to_half": "ushort{n} to_half{n}(float{n} f) { ushort{n} h; vstore_half{n}_rte(f, 0, (half*)&h); return h; }",
         "from_bfloat16": "float{n} from_bfloat16{n}(ushort{n} h) { return as_float{n}(convert_uint{n}(h) << 16); }",

@@ -1,0 +1,170 @@
+"""Convolution in its three directions."""
+
+import math
+from collections.abc import Sequence
+
+from hipgraph import ops
+from hipgraph.compiler import ir
+from hipgraph.compiler.ir import Buffer, Expr
+from hipgraph.compiler.lowering import operands
+from hipgraph.compiler.lowering.context import Lowering, axes, inside, lowers
+from hipgraph.compiler.passes.contraction import DENSE_COLUMNS
+from hipgraph.plugin import layout
+
+Convolution = ops.ConvolutionFwd | ops.ConvolutionBwd | ops.ConvolutionWrw
+
+
+@lowers(ops.ConvolutionFwd)
+def forward(at: Lowering, op: ops.ConvolutionFwd) -> None:
+    dims, (filters, width, *window) = at.dims("y"), at.dims("w")
+    groups = at.dims("x")[1] // width
+    image, group, *pixel = axes("a", [dims[0], groups, *dims[2:]])
+    plan = _Filtering(at, "x", filters // groups, width, window)
+    *taps, channel = reduced = axes("r", [*window, width])
+
+    # Matrix units want runs of 16 bytes. With few channels, a padded row of the window makes one long run.
+    run = 16 // at.node.inputs["x"].data_type.itemsize
+    merges_row = plan.uses_matrix_units and groups is ir.ONE and op.dilation[-1] == 1
+    if merges_row := merges_row and width.is_const and width.hi % run != 0:
+        padded_width = ir.const(min(1 << (width.hi - 1).bit_length(), -(-width.hi // run) * run))
+        reduced = axes("r", [*window[:-1], window[-1] * padded_width])
+        taps, channel = [*reduced[:-1], reduced[-1] // padded_width], reduced[-1] % padded_width
+    cell = _cell(op, pixel, taps)
+    if merges_row:
+        x = _padded(at, "x", [image, channel], cell, (op.pre_padding, op.post_padding), padded_width, run)
+    else:
+        x = plan.image([image, group * width + channel], cell, (op.pre_padding, op.post_padding), channel)
+
+    feature = group * (filters // groups) + plan.column
+    w = at.stored("w", [feature, channel, *_flipped(op, window, taps)], channel < width)
+    plan.emit("y", [image, feature, *pixel], [image, *pixel], [group], reduced, x, w)
+
+
+@lowers(ops.ConvolutionBwd)
+def data_gradient(at: Lowering, op: ops.ConvolutionBwd) -> None:
+    """With a stride, the pixels of each phase see their own few taps, so no work goes to those in between."""
+    dims, (filters, width, *window) = at.dims("dx"), at.dims("w")
+    groups = dims[1] // width
+    periods = [s if d == 1 else 1 for s, d in zip(op.stride, op.dilation, strict=True)]
+    image, group, *blocks = axes("a", [dims[0], groups, *map(ir.ceildiv, dims[2:], periods)])
+    phases, reach = axes("phase", periods), list(map(ir.ceildiv, window, periods))
+    *steps, filter = reduced = axes("r", [*reach, filters // groups])
+    plan = _Filtering(at, "dy", width, filters // groups, reach)
+    pixel, taps, cell, is_tap = [], [], [], ir.TRUE
+    for axis, (block, phase, step, period) in enumerate(zip(blocks, phases, steps, periods, strict=True)):
+        padding, stride = op.pre_padding[axis], op.stride[axis]
+        pixel.append(block * period + phase)
+        taps.append((phase + padding) % period + step * period)
+        spot = pixel[-1] + padding - taps[-1] * op.dilation[axis]
+        cell.append(block + (phase + padding) // period - step if period > 1 else spot // stride)
+        is_tap &= (taps[-1] < window[axis]) & (ir.TRUE if period > 1 else spot % stride < 1)
+    feature = group * (filters // groups) + filter
+    overhang = (
+        [max(0, -c.lo) for c in cell],
+        [max(0, c.hi + 1 - d.lo) for c, d in zip(cell, at.dims("dy")[2:], strict=True)],
+    )
+    dy = ir.guarded([plan.image([image, feature], cell, overhang, filter)], is_tap)[0]
+    in_window = ir.every(tap < extent for tap, extent in zip(taps, window, strict=True))
+    w = at.stored("w", [feature, plan.column, *_flipped(op, window, taps)], in_window)
+    position = [image, group * width + plan.column, *pixel]
+    plan.emit("dx", position, [image, *blocks], [group, *phases], reduced, dy, w, inside(pixel, dims[2:]))
+
+
+@lowers(ops.ConvolutionWrw)
+def weight_gradient(at: Lowering, op: ops.ConvolutionWrw) -> None:
+    (filters, width, *window), (batch, _, *plane) = at.dims("dw"), at.dims("dy")
+    groups = at.dims("x")[1] // width
+    *taps, group, channel, filter = outer = axes("a", [*window, groups, width, filters // groups])
+    # One flat sum fills whole tiles and splits evenly. A CPU would rather not divide in its inner loop.
+    reduced = axes("r", [ir.volume([batch, *plane])] if at.target.is_gpu else [batch, *plane])
+    image, *pixel = ir.unravel(reduced[0], [batch, *plane]) if at.target.is_gpu else reduced
+    cell, feature = _cell(op, pixel, taps), group * (filters // groups) + filter
+    is_real = inside(cell, at.dims("x")[2:]) if any(op.pre_padding + op.post_padding) else ir.TRUE
+    x = at.stored("x", [image, group * width + channel, *cell], is_real)
+    dy = at.stored("dy", [image, feature, *pixel])
+    if min(width.hi * ir.volume(window).hi, (filters // groups).hi) >= DENSE_COLUMNS:
+        x, dy = _channels_last(at, "x", x, channel), _channels_last(at, "dy", dy, filter)
+    position = [feature, channel, *_flipped(op, window, taps)]
+    store = at.store("dw", position, operands.sum_of_products(at, reduced, x, dy), order=at.buffer("x").order)
+    at.emit(outer, store, is_contraction=True)
+
+
+class _Filtering:
+    """What the forward direction and the data gradient share: an image, a weight, and their layouts."""
+
+    def __init__(self, at: Lowering, port: str, columns: Expr, channels: Expr, window: Sequence[Expr]) -> None:
+        self.at, self.port, self.columns = at, port, columns
+        taps = ir.volume(window).hi
+        self.uses_matrix_units = operands.on_matrix_units(at, columns.hi, channels.hi * taps)
+        self.is_dense = columns.hi * taps >= operands.REUSE_WORTH_A_COPY and columns.hi >= DENSE_COLUMNS
+        self.panel, self.in_panel, self.column = operands.panels(at, columns, self.uses_matrix_units)
+
+    def image(self, lead: list[Expr], cell: list[Expr], overhang: Sequence[Sequence[int]], channel: Expr) -> Expr:
+        """The image at `cell`, which may hang over its edges by so much before and after."""
+        at, hangs_over = self.at, any(map(any, overhang))
+        if hangs_over and self.is_dense and not at.target.is_gpu:
+            return _padded(at, self.port, lead, cell, overhang, at.dims(self.port)[1], 1)
+        value = at.stored(self.port, [*lead, *cell], inside(cell, at.dims(self.port)[2:]) if hangs_over else ir.TRUE)
+        return _channels_last(at, self.port, value, channel) if self.uses_matrix_units and self.is_dense else value
+
+    def emit(
+        self,
+        port: str,
+        position: list[Expr],
+        rows: list[Expr],
+        batch: list[Expr],
+        reduced: list[Expr],
+        image: Expr,
+        weight: Expr,
+        mask: Expr = ir.TRUE,
+    ) -> None:
+        at = self.at
+        if self.uses_matrix_units:
+            order = [*batch, self.in_panel, *reduced]
+        else:
+            order = [*batch, self.panel, *reduced, self.in_panel] if self.columns.hi > 1 else [*reduced, *batch[::-1]]
+        total = operands.sum_of_products(at, reduced, image, operands.packed(at, "w", weight, order, ir.points(rows)))
+        result_order = layout.channels_last_order(len(position)) if self.is_dense else at.buffer(self.port).order
+        store = at.store(port, position, total, mask=mask, order=result_order)
+        at.emit([*rows, *batch, self.panel, self.in_panel], store, is_contraction=True)
+
+
+def _cell(op: Convolution, pixel: Sequence[Expr], taps: Sequence[Expr]) -> list[Expr]:
+    settings = zip(pixel, taps, op.stride, op.dilation, op.pre_padding, strict=True)
+    return [o * stride + tap * dilation - padding for o, tap, stride, dilation, padding in settings]
+
+
+def _flipped(op: Convolution, window: Sequence[Expr], taps: Sequence[Expr]) -> Sequence[Expr]:
+    if op.conv_mode is ops.ConvMode.CROSS_CORRELATION:
+        return taps
+    return [extent - 1 - tap for extent, tap in zip(window, taps, strict=True)]
+
+
+def _channels_last(at: Lowering, port: str, value: Expr, channel: Expr) -> Expr:
+    """The same load, from a copy if the channels are not adjacent."""
+    if operands.step_of(value, channel) <= 1:
+        return value
+    position = axes("a", at.dims(port))
+    copy = operands.copied(at, port, at.stored(port, position), position, layout.channels_last_order(len(position)))
+    return copy.load(value.args[1:], value.args[0])
+
+
+def _padded(
+    at: Lowering,
+    port: str,
+    lead: list[Expr],
+    cell: list[Expr],
+    overhang: Sequence[Sequence[int]],
+    channels: Expr,
+    row_multiple: int,
+) -> Expr:
+    """A load from a channels-last copy of the image that has its zeros written out and its rows aligned."""
+    (batch, real_channels, *plane), (before, after) = at.dims(port), overhang
+    extents = [d + a + b for d, a, b in zip(plane, before, after, strict=True)]
+    pixels = row_multiple // math.gcd(row_multiple, channels.hi)
+    extents[-1] = ir.ceildiv(extents[-1], pixels) * pixels
+    position = image, channel, *place = axes("a", [batch, channels, *extents])
+    source = [p - padding for p, padding in zip(place, before, strict=True)]
+    value = at.stored(port, [image, channel, *source], inside([channel, *source], [real_channels, *plane]))
+    copy: Buffer = operands.copied(at, port, value, position, layout.channels_last_order(len(position)))
+    return copy.load([*lead, *(p + padding for p, padding in zip(cell, before, strict=True))])
