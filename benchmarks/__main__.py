@@ -21,6 +21,7 @@ CACHES = ["HIPGRAPH_CACHE_DIR", "XDG_CACHE_HOME", "TRITON_CACHE_DIR", "CUPY_CACH
 
 def parse_arguments() -> argparse.Namespace:
     listing = [f"{group}: {' '.join(row.name for row in rows)}" for group, rows in GROUPS.items()]
+    listing.append("with --device cpu, families means cpu-families")
     listing.append("costs: build (of ResNet-50, cold and warm) and host (the time of a call)")
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__, epilog="; ".join(listing))
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if shutil.which("nvidia-smi") else "cpu")
@@ -37,8 +38,12 @@ def parse_arguments() -> argparse.Namespace:
     if args.peers is None:
         args.peers = PEERS if on_gpu else PEERS[:2]
     groups = {group: [row.name for row in rows] for group, rows in GROUPS.items()} | {"costs": COSTS}
+    if not on_gpu:
+        groups["families"] = groups["cpu-families"]
     names = []
-    for word in args.rows or (["open", "tight", "untuned", "costs"] if on_gpu else ["cpu", "costs"]):
+    for word in args.rows or (
+        ["open", "tight", "untuned", "families", "costs"] if on_gpu else ["cpu", "families", "costs"]
+    ):
         found = groups.get(word) or [name for name in (*ROWS, *COSTS) if fnmatch(name, word)]
         if not found:
             parser.error(f"no row or group matches {word!r}; --help lists them")
@@ -49,11 +54,12 @@ def parse_arguments() -> argparse.Namespace:
 
 def list_jobs(args: argparse.Namespace, empty_folder: Path) -> list[Job]:
     device, engine = args.device, args.engines[0]
-    jobs = [Job("machine", "machine", (device,), {})]
+    is_tidy = set(args.peers) <= {"eager"}  # torch.compile keeps state that would reach the next row
+    jobs = [Job("machine", "machine", (device,), {}, is_tidy)]
     # A wave waits for its slowest compilation, so the models go together. Only they repay a pool of compilers.
     for row in sorted((ROWS[name] for name in args.rows if name in ROWS), key=lambda row: row.is_model):
         threads = {"TORCHINDUCTOR_COMPILE_THREADS": str(min(8, os.cpu_count()) if row.is_model else 1)}
-        jobs.append(Job(row.name, "row", (row.name, device, args.engines, args.peers), threads))
+        jobs.append(Job(row.name, "row", (row.name, device, args.engines, args.peers), threads, is_tidy))
     if "host" in args.rows:
         jobs += [Job(f"host time, {style}", "call", (style, device, engine), {}) for style in ("bind", "plan(...)")]
     if "build" in args.rows:
@@ -67,13 +73,11 @@ def main() -> int:
     args = parse_arguments()
     report = Report(args.device, args.engines, args.peers)
     with tempfile.TemporaryDirectory() as folder:
-        jobs, width = list_jobs(args, Path(folder)), max(args.jobs, 1)
         print(report.header(), flush=True)
-        for start in range(0, len(jobs), width):
-            for job, result in workers.run(jobs[start : start + width], args.timeout):
-                print(report.add(job.name, result), flush=True)
-                if args.json:
-                    args.json.write_text(json.dumps(report.results, indent=1))
+        for job, result in workers.run(list_jobs(args, Path(folder)), max(args.jobs, 1), args.timeout):
+            print(report.add(job.name, result), flush=True)
+            if args.json:
+                args.json.write_text(json.dumps(report.results, indent=1))
     print(f"\n{report.table()}")
     return int(report.failed)
 

@@ -1,11 +1,13 @@
 """A row's arrays on one device, and the check of a result."""
 
 import math
+import re
 
 import torch
 
-from benchmarks.peers import Module, configure
-from benchmarks.rows import Index, Row
+from benchmarks.exact import ExactLayers
+from benchmarks.peers import Module, TorchLayers, configure
+from benchmarks.row import Index, Offsets, Picks, Row
 from hipgraph import ops
 
 # The relative error that is always allowed: a few roundings of the type, or a long float32 sum.
@@ -24,28 +26,28 @@ class Case:
         self.row, self.device, self.dtype = row, device, getattr(torch, row.data_type)
         self.graph, weights = row.graph_and_weights()
         self._weights = [torch.from_numpy(w).to(device, self.dtype) for w in weights]
-        self.arrays = {t.name: self._empty(t) for t in (*self.graph.inputs, *self.graph.outputs)}
-        self.outputs = [self.arrays[t.name] for t in self.graph.outputs]
-        self.peer_inputs = []
+        self.outputs = [self._empty(tensor) for tensor in self.graph.outputs]
+        arrays = [self._empty(tensor) for tensor in self.graph.tensors if re.fullmatch(r"x\d+", tensor.name)]
+        self.arrays = {tensor.name: arrays[int(tensor.name[1:])] for tensor in self.graph.inputs}
+        self.arrays |= {tensor.name: array for tensor, array in zip(self.graph.outputs, self.outputs, strict=True)}
         torch.manual_seed(0)
-        for dim, tensor in zip(row.inputs, self.graph.inputs, strict=True):
-            array = self.arrays[tensor.name]
-            if isinstance(dim, Index):
-                self.peer_inputs.append(_flat(array.random_(4)))
-            else:
-                self.peer_inputs.append(array.normal_() if array.is_floating_point() else array.random_())
-        wide = torch.float64 if self.dtype is torch.float32 else torch.float32
-        self._expected = self.module(wide)(*[x if x.dtype is torch.int64 else x.to(wide) for x in self.peer_inputs])
+        self.peer_inputs = [_fill(dim, array, arrays[0]) for dim, array in zip(row.inputs, arrays, strict=False)]
+        self._wide = torch.float64 if self.dtype is torch.float32 else torch.float32
+        if row.saved:
+            for value, array in zip(self._exactly(row.saved), arrays[len(row.inputs) :], strict=True):
+                array.copy_(value.reshape(array.shape))
+                self.peer_inputs.append(array.reshape(value.shape) if value.is_floating_point() else value)
+        self._expected = self._exactly(row.work)
         self._tolerance = _TOLERANCE[self.dtype]
         if row.is_model:  # errors grow with depth, and a rounding may move a pool's index
             self._tolerance = max(self._tolerance, 2 * self._error(self.module()(*self.peer_inputs)))
 
-    def module(self, dtype=None) -> Module:
-        return Module(self.row.work, [w.to(dtype or self.dtype) for w in self._weights])
+    def module(self, layers=TorchLayers) -> Module:
+        return Module(self.row.work, self._weights, layers)
 
     def poison(self) -> None:
         for array in self.outputs:
-            array.fill_(math.nan if array.is_floating_point() else 99)
+            array.view(getattr(torch, f"int{8 * array.itemsize}")).fill_(-1)  # NaN in every float type
 
     def check(self, results) -> float:
         """The relative error against PyTorch in a wider type. It raises if that is too large."""
@@ -61,13 +63,11 @@ class Case:
 
     @property
     def flop(self) -> int:
-        total = 0
-        for node in self.graph.nodes:
-            if isinstance(node.op, ops.ConvolutionFwd):
-                total += 2 * math.prod(node.outputs["y"].dim) * math.prod(node.inputs["w"].dim[1:])
-            elif isinstance(node.op, ops.Matmul):
-                total += 2 * math.prod(node.outputs["c"].dim) * node.inputs["a"].dim[-1]
-        return total
+        return 2 * sum(map(_products, self.graph.nodes))
+
+    def _exactly(self, work):
+        module = Module(work, [w.to(self._wide) for w in self._weights], ExactLayers)
+        return module(*[x.to(self._wide) if x.dtype in _TOLERANCE else x for x in self.peer_inputs])
 
     def _error(self, results) -> float:
         errors = []
@@ -76,13 +76,42 @@ class Case:
                 index = _flat(result) if result.dtype is torch.uint8 else result
                 errors.append(0.0 if torch.equal(index, expected) else math.inf)
             else:
-                error = float((result.to(expected.dtype) - expected).norm() / expected.norm())
+                result, expected = result.int_repr() if result.is_quantized else result, expected.to(self._wide)
+                error = float((result.to(self._wide).reshape(expected.shape) - expected).norm() / expected.norm())
                 errors.append(math.inf if math.isnan(error) else error)
         return max(errors)
 
     def _empty(self, tensor):
         dtype = getattr(torch, tensor.data_type.numpy.name)
         return torch.empty_strided(tensor.dim, tensor.stride, dtype=dtype, device=self.device)
+
+
+def _fill(dim, array, first):
+    """Fills an input, and returns it in the form that PyTorch takes."""
+    if isinstance(dim, Index):
+        return _flat(array.random_(4))
+    if isinstance(dim, Picks):
+        return array.random_(len(first))
+    if isinstance(dim, Offsets):  # uneven groups, in the multiples of 16 that PyTorch needs
+        bounds = [16 * round(first.shape[1] / 16 * (number / len(array)) ** 1.5) for number in range(len(array) + 1)]
+        array.view(-1).copy_(torch.tensor(bounds[:-1]))
+        return array.new_tensor(bounds[1:])
+    return array.normal_() if array.is_floating_point() else array.random_()
+
+
+def _products(node) -> int:
+    """The multiplications that a node cannot avoid."""
+    dim = {port: tensor.dim for port, tensor in (node.inputs | node.outputs).items()}
+    match node.op:
+        case ops.ConvolutionFwd() | ops.ConvolutionBwd() | ops.ConvolutionWrw():
+            return math.prod(dim.get("y") or dim["dy"]) * math.prod((dim.get("w") or dim["dw"])[1:])
+        case ops.Matmul():
+            return math.prod(dim["c"]) * dim["a"][-1]
+        case ops.MoeGroupedMatmul() | ops.MoeGroupedMatmulBwd():
+            return math.prod(dim.get("output") or dim["doutput"]) * dim["token"][-1]
+        case ops.Sdpa(right_bound=bound) | ops.SdpaBackward(right_bound=bound):
+            return math.prod(dim["q"]) * dim["k"][2] * (5 if "do" in dim else 2) // (2 if bound == 0 else 1)
+    return 0
 
 
 def _flat(index):

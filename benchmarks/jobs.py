@@ -40,8 +40,7 @@ def row(name, device, engines, peer_names):
         case = thread.submit(Case, ROWS[name], device).result()
         for peer in peer_names:
             with isolated(peer):
-                compiled = thread.submit(peers.prepare, peer, case.module(), case.peer_inputs, case.row.is_model)
-                calls[peer] = compiled.result()
+                calls[peer] = thread.submit(peers.prepare, peer, case).result()
     peers.configure()
     torch.cuda.empty_cache()
     for engine in engines:
@@ -71,27 +70,33 @@ def row(name, device, engines, peer_names):
 
 
 def machine(device):
-    """The hardware, the versions, and the two ceilings that give a row's floor."""
-    peers.configure()
-    size = 8192 if device == "cuda" else 1024
-    source = torch.randn(2**28 if device == "cuda" else 2**25, device=device)
-    work = {"copy": partial(torch.empty_like(source).copy_, source)}
-    for data_type in ("float32", "float16", "bfloat16") if device == "cuda" else ("float32",):
-        matrix = torch.randn(size, size, device=device, dtype=getattr(torch, data_type))
-        work[data_type] = partial(torch.mm, matrix, matrix)
-        if device == "cpu":  # the same product through oneDNN, since MKL reaches half the peak of an AMD processor
-            image = matrix.view(1, 32, 32, size).permute(0, 3, 1, 2)
-            work[data_type] = partial(torch.conv2d, image, matrix.view(size, size, 1, 1))
-    yield
+    """The hardware, the versions, and on a GPU the ceilings that give a row's floor.
 
-    seconds = timing.medians({name: timing.repeated(call, device) for name, call in work.items()}, device, rounds=3)
+    A CPU has no floors: its rows fit caches whose speed no one figure describes.
+    """
     packages = ("hipgraph", "numpy", "torch", "triton", "cupy", "pyopencl", "nvidia-cudnn")
     versions = {d.name: d.version for d in metadata.distributions() if (d.name or "").startswith(packages)}
+    yield
+
     yield {
         "hardware": torch.cuda.get_device_name() if device == "cuda" else f"{_cpu_name()}, {os.cpu_count()} cores",
         "versions": {"python": platform.python_version(), **dict(sorted(versions.items()))},
+        **(_ceilings() if device == "cuda" else {}),
+    }
+
+
+def _ceilings(size=8192):
+    peers.configure()
+    source = torch.randn(2**28, device="cuda")
+    work = {"copy": partial(torch.empty_like(source).copy_, source)}
+    for data_type in ("float32", "float16", "bfloat16"):
+        matrix = torch.randn(size, size, device="cuda", dtype=getattr(torch, data_type))
+        work[data_type] = partial(torch.mm, matrix, matrix)
+    seconds = timing.medians({name: timing.repeated(call, "cuda") for name, call in work.items()}, "cuda", rounds=3)
+    return {
         "bytes_per_second": 2 * source.nbytes / seconds.pop("copy"),
         "flop_per_second": {name: 2 * size**3 / value for name, value in seconds.items()},
+        "cache_bytes": torch.cuda.get_device_properties(0).L2_cache_size,
     }
 
 

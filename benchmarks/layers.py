@@ -1,11 +1,15 @@
 """The layers that workloads are written in, as hipgraph nodes. `peers.TorchLayers` has the same methods."""
 
 import math
+from itertools import compress
 
 import numpy as np
 
 import hipgraph as hg
 from hipgraph.plugin import layout
+
+SCALE = 2**-5  # with a power of two and no zero point, every way to quantize rounds alike
+BLOCK = 32
 
 
 class GraphLayers:
@@ -65,6 +69,79 @@ class GraphLayers:
 
     def unpool(self, x, index, index_mode="flat"):
         return self.g.max_unpool(x, index, window=2, index_mode=index_mode)
+
+    def sum(self, x, axis):
+        return self.g.reduction(x, "add", axis)
+
+    def gather(self, x, index):
+        return self.g.gather(x, index)
+
+    def transpose(self, x):
+        return self.g.transpose(x)
+
+    def conv_backward(self, dy, x, w, wanted):
+        """Those of dx and dw that are wanted."""
+        gradients = ((self.g.conv_dgrad, w, x), (self.g.conv_wgrad, x, w))
+        return tuple(op(dy, other, 1, output_dim=own.dim) for op, other, own in compress(gradients, wanted))
+
+    def max_pool_with_index(self, x):
+        return self.g.resample(x, "maxpool", window=3, stride=2, padding=1, generate_index=True)
+
+    def max_pool_backward(self, dy, x, index):
+        return self.g.resample_bwd(dy, "maxpool", window=3, stride=2, padding=1, index=index, output_dim=x.dim)
+
+    def relu_backward(self, dy, x):
+        return self.g.pointwise("relu_bwd", dy, x)
+
+    def batch_norm_train(self, x, scale, bias):
+        return self.g.batchnorm(x, scale, bias)[:3]
+
+    def batch_norm_again(self, x, scale, bias, mean, inv_variance):
+        """The result of training, from its saved statistics."""
+        return self.g.batchnorm_inference(x, mean, inv_variance, scale, bias)
+
+    def batch_norm_backward(self, dy, x, scale, bias, mean, inv_variance):
+        return self.g.batchnorm_backward(dy, x, scale, mean, inv_variance)
+
+    def layer_norm_statistics(self, x, scale, bias):
+        return self.g.layernorm(x, scale, bias, forward_phase="training")[1:]
+
+    def layer_norm_backward(self, dy, x, scale, bias, mean, inv_variance):
+        return self.g.layernorm_backward(dy, x, scale, mean, inv_variance)
+
+    def rms_norm(self, x):
+        return self.g.rmsnorm(x, self._constant(1 + self._normal(x.dim[-1])))[0]
+
+    def rms_norm_statistics(self, x, scale):
+        return self.g.rmsnorm(x, scale, forward_phase="training")[1:]
+
+    def rms_norm_backward(self, dy, x, scale, inv_rms):
+        return self.g.rmsnorm_backward(dy, x, scale, inv_rms)[:2]
+
+    def attention(self, q, k, v, causal):
+        return self.g.sdpa(q, k, v, use_causal_mask=causal)[0]
+
+    def attention_statistics(self, q, k, v):
+        return self.g.sdpa(q, k, v, use_causal_mask=True, generate_stats=True)
+
+    def attention_backward(self, do, q, k, v, o, stats):
+        return self.g.sdpa_backward(q, k, v, o, do, stats, use_causal_mask=True)
+
+    def quantize(self, x):
+        return self.g.quantize(x, hg.Quantization(SCALE), "int8")
+
+    def block_quantize(self, x):
+        """To MXFP8."""
+        return self.g.block_scale_quantize(x, BLOCK)
+
+    def block_dequantize(self, like, x, scale):
+        return self.g.cast(self.g.block_scale_dequantize(x, scale, BLOCK), like.data_type)
+
+    def moe(self, x, weight, offsets):
+        return self.g.moe_grouped_matmul(x, weight, offsets)
+
+    def moe_backward(self, dy, x, offsets):
+        return self.g.moe_grouped_matmul_bwd(dy, x, offsets)
 
     def input(self, dim, data_type=None):
         order = layout.channels_last_order(4) if self.channels_last and len(dim) == 4 else None

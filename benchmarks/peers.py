@@ -1,8 +1,15 @@
 """The workloads in PyTorch, eager and compiled."""
 
+import warnings
+
 import torch
 import torch._inductor.config
 from torch.nn import functional
+
+from benchmarks.layers import BLOCK, SCALE
+
+aten = torch.ops.aten
+EPSILON = 1e-5
 
 # torch.compile's mode for each peer. Its own CUDA graphs stay off, since every contender is captured alike.
 MODES = {"eager": None, "compile": "default", "max-autotune": "max-autotune-no-cudagraphs"}
@@ -11,8 +18,10 @@ MODES = {"eager": None, "compile": "default", "max-autotune": "max-autotune-no-c
 class TorchLayers:
     """The methods of `layers.GraphLayers`, which take the weights that it drew in the same order."""
 
-    def __init__(self, weights):
-        self._weights = weights
+    uses_plain_ops = False  # ATen's own, which torch.compile can trace, and not the vendor's that eager mode picks
+
+    def __init__(self, weights, forwards=None):
+        self._weights, self._forwards = weights, forwards
 
     def _take(self, count):
         taken, self._weights = self._weights[:count], self._weights[count:]
@@ -54,17 +63,105 @@ class TorchLayers:
     def unpool(self, x, index, index_mode="flat"):
         return functional.max_unpool2d(x, index, 2)
 
+    def sum(self, x, axis):
+        return x.sum(axis, keepdim=True)
+
+    def gather(self, x, index):
+        return x.index_select(0, index)
+
+    def transpose(self, x):
+        return x.T.contiguous()
+
+    def conv_backward(self, dy, x, w, wanted):
+        ones, groups = [1, 1], x.shape[1] // w.shape[1]
+        gradients = aten.convolution_backward(dy, x, w, None, ones, ones, ones, False, [0, 0], groups, [*wanted, False])
+        return tuple(gradients[number] for number in range(2) if wanted[number])
+
+    def max_pool_with_index(self, x):
+        return functional.max_pool2d(x, 3, 2, 1, return_indices=True)
+
+    def max_pool_backward(self, dy, x, index):
+        return aten.max_pool2d_with_indices_backward(dy, x, [3, 3], [2, 2], [1, 1], [1, 1], False, index)
+
+    def relu_backward(self, dy, x):
+        return aten.threshold_backward(dy, x, 0)
+
+    def batch_norm_train(self, x, scale, bias):
+        if self.uses_plain_ops:
+            return tuple(torch.native_batch_norm(x, scale, bias, None, None, True, 0.1, EPSILON))
+        return torch._batch_norm_impl_index(x, scale, bias, None, None, True, 0.1, EPSILON, True)[:3]
+
+    def batch_norm_again(self, x, scale, bias, mean, inv_variance):
+        return functional.batch_norm(x, mean, inv_variance**-2 - EPSILON, scale, bias)
+
+    def batch_norm_backward(self, dy, x, scale, bias, *statistics):
+        if self.uses_plain_ops:
+            return aten.native_batch_norm_backward(dy, x, scale, None, None, *statistics, True, EPSILON, [True] * 3)
+        return self._backward(lambda *leaves: self.batch_norm_train(*leaves)[0], dy, x, scale, bias)
+
+    def layer_norm_backward(self, dy, x, scale, bias, *statistics):
+        return aten.native_layer_norm_backward(dy, x, x.shape[-1:], *statistics, scale, bias, [True] * 3)
+
+    def rms_norm(self, x):
+        return functional.rms_norm(x, x.shape[-1:], *self._take(1), EPSILON)
+
+    def rms_norm_backward(self, dy, x, scale, inv_rms):
+        if x.is_cuda:
+            return aten._fused_rms_norm_backward(dy, x, x.shape[-1:], inv_rms, scale, [True] * 2)
+        return rms_norm_gradients(dy, x, scale, inv_rms)
+
+    def attention(self, q, k, v, causal):
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=q.shape[1] > k.shape[1])
+
+    def attention_backward(self, do, q, k, v, o, stats):
+        return self._backward(lambda *leaves: self.attention(*leaves, causal=True), do, q, k, v)
+
+    def quantize(self, x):
+        return torch.quantize_per_tensor(x, SCALE, 0, torch.qint8)
+
+    def block_quantize(self, x):
+        blocks = x.unflatten(-1, (-1, BLOCK))
+        fraction, exponent = torch.frexp(blocks.abs().amax(-1).float())
+        exponent = exponent - 9 + (fraction > 0.875)  # the largest float8 is 0.875 * 2 ** 9
+        y = (blocks * torch.exp2(-exponent.float()).to(x.dtype)[..., None]).flatten(-2)
+        return y.to(torch.float8_e4m3fn), (exponent + 127).to(torch.uint8).view(torch.float8_e8m0fnu)
+
+    def block_dequantize(self, like, x, scale):
+        return x.to(like.dtype).unflatten(-1, (-1, BLOCK)).mul_(scale.to(like.dtype)[..., None]).flatten(-2)
+
+    def moe(self, x, weight, ends):
+        return torch._grouped_mm(x[0], weight, ends)
+
+    def moe_backward(self, dy, x, ends):
+        return torch._grouped_mm(dy[0].T, x[0], ends).mT
+
+    def _backward(self, forward, gradient, *inputs):
+        """Runs `forward` once and keeps it. Calling its node avoids autograd's threads and streams, so it captures."""
+        if not self._forwards:
+            with torch.enable_grad():
+                self._forwards.append(forward(*[x.detach().requires_grad_() for x in inputs]))
+        return self._forwards[0].grad_fn(gradient)[: len(inputs)]
+
+
+class TracedLayers(TorchLayers):
+    uses_plain_ops = True
+
+
+def rms_norm_gradients(dy, x, scale, inv_rms):
+    normalized, scaled = x * inv_rms, dy * scale
+    return inv_rms * (scaled - normalized * (scaled * normalized).mean(-1, keepdim=True)), (dy * normalized).sum(0)
+
 
 class Module(torch.nn.Module):
     """Holds the weights as parameters, so that freezing may fold them."""
 
-    def __init__(self, work, weights):
+    def __init__(self, work, weights, layers):
         super().__init__()
-        self.work = work
+        self.work, self.layers, self.forwards = work, layers, []
         self.weights = torch.nn.ParameterList(torch.nn.Parameter(w, requires_grad=False) for w in weights)
 
     def forward(self, *inputs):
-        results = self.work(TorchLayers(list(self.weights)), *inputs)
+        results = self.work(self.layers(list(self.weights), self.forwards), *inputs)
         return results if isinstance(results, tuple) else (results,)
 
 
@@ -73,13 +170,15 @@ def configure():
     torch.backends.cuda.matmul.allow_tf32 = False
     torch.backends.cudnn.allow_tf32 = False
     torch.set_grad_enabled(False)
+    warnings.filterwarnings("ignore", "torch.quantize_per_tensor")  # deprecated, and still the fastest way
 
 
-def prepare(peer, module, inputs, freezing):
+def prepare(peer, case):
     """The peer's call, already compiled."""
     torch.backends.cudnn.benchmark = True
+    module, inputs = case.module(TracedLayers if MODES[peer] else TorchLayers), case.peer_inputs
     if MODES[peer]:
         module = torch.compile(module, mode=MODES[peer], fullgraph=True, dynamic=False)
-        with torch.no_grad(), torch._inductor.config.patch(freezing=freezing):
+        with torch.no_grad(), torch._inductor.config.patch(freezing=case.row.is_model):
             module(*inputs)
     return lambda: module(*inputs)

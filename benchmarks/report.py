@@ -21,9 +21,10 @@ class Report:
         """Completes a result with its floor and ratio, and returns its lines."""
         self.results[name] = result
         seconds, machine = result.get("seconds", {}), self.results.get("machine", {})
-        if seconds and "hardware" in machine:
+        if seconds and "cache_bytes" in machine:
             rate = machine["flop_per_second"].get(result["data_type"], float("inf"))
-            result["floor"] = max(result["bytes"] / machine["bytes_per_second"], result["flop"] / rate)
+            uncached = result["bytes"] if result["bytes"] > machine["cache_bytes"] else 0
+            result["floor"] = max(uncached / machine["bytes_per_second"], result["flop"] / rate) or None
         best = min((seconds[peer] for peer in self.peers if peer in seconds), default=None)
         if best and self.engines[0] in seconds:
             result["ratio"] = best / seconds[self.engines[0]]
@@ -44,8 +45,11 @@ class Report:
     def _lines(self, name: str) -> str:
         result, lines = self.results[name], []
         if "hardware" in result:
-            rates = ", ".join(f"{rate / 1e12:.3g} TFLOP/s {kind}" for kind, rate in result["flop_per_second"].items())
-            lines.append(f"{result['hardware']}; floors from {result['bytes_per_second'] / 1e9:.0f} GB/s and {rates}")
+            lines.append(result["hardware"])
+            if rates := [
+                f"{rate / 1e12:.3g} TFLOP/s {kind}" for kind, rate in result.get("flop_per_second", {}).items()
+            ]:
+                lines.append(f"floors from {result['bytes_per_second'] / 1e9:.0f} GB/s and {', '.join(rates)}")
             lines.append(", ".join(f"{package} {version}" for package, version in result["versions"].items()))
         elif "cost" in result:
             cost = result["cost"]
@@ -57,7 +61,9 @@ class Report:
             cells += [_cell(result.get("ratio"), ".2f"), _cell(result["errors"].get(ours), ".0e")]
             lines.append(_line(name, [*cells, _cell(result["workspace"].get(ours), ".1f", 1e-6)]))
         for who, problem in result.get("problems", {}).items():
-            lines.append(f"  FAILED {name}, {who}: {' '.join(problem.split())[:300]}")
+            lines.append(
+                f"  {'note on' if who in self.peers else 'FAILED'} {name}, {who}: {' '.join(problem.split())[:300]}"
+            )
         return "\n".join(lines)
 
 
@@ -66,4 +72,4 @@ def _cell(value: float | None, digits: str, scale: float = 1) -> str:
 
 
 def _line(name: str, cells: list[str]) -> str:
-    return f"{name:22}" + "".join(f"{cell:>13}" for cell in cells)
+    return f"{name:30}" + "".join(f"{cell:>13}" for cell in cells)

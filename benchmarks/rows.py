@@ -1,41 +1,7 @@
 """The workloads. `ROWS[name].graph()` gives one's hipgraph graph, and needs no PyTorch."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-
-import numpy as np
-
-import hipgraph as hg
-from benchmarks import models
-from benchmarks.layers import GraphLayers
-
-
-class Index(tuple):
-    """The dims of an input that holds the index of a 2x2 pool."""
-
-
-@dataclass(frozen=True)
-class Row:
-    name: str
-    work: Callable  # takes the layers and the inputs; returns a tensor or a tuple of them
-    inputs: list[tuple[int, ...]]
-    data_type: str = "float16"
-    channels_last: bool = True
-
-    @property
-    def is_model(self) -> bool:
-        return self.work.__module__ == models.__name__
-
-    def graph(self) -> hg.Graph:
-        return self.graph_and_weights()[0]
-
-    def graph_and_weights(self) -> tuple[hg.Graph, list[np.ndarray]]:
-        """The inputs are named x0, x1, ... and the outputs y0, y1, ..."""
-        net = GraphLayers(hg.Graph(self.name), self.data_type, self.channels_last)
-        results = self.work(net, *[net.input(dim, "uint8" if isinstance(dim, Index) else None) for dim in self.inputs])
-        for number, result in enumerate(results if isinstance(results, tuple) else (results,)):
-            result.set_output(True).set_name(f"y{number}")
-        return net.g.validate(), net.weights
+from benchmarks import families, models
+from benchmarks.row import Index, Row
 
 
 def conv_relu(channels, size, stride=1, groups=1):
@@ -93,7 +59,9 @@ _UNPOOLED = [(8, 64, 56, 56), Index((8, 64, 56, 56))]
 GROUPS = {
     # The best peer is at least twice the floor.
     "open": [
+        families.max_pool_train("maxpool-train", (64, 64, 112, 112)),
         Row("pool-unpool-nhwc", pool_unpool, _POOLED),
+        families.batch_norm_backward("drelu-bn-backward", (64, 256, 56, 56), relu=True),
         Row("depthwise3", depthwise_relu6(144), [(64, 144, 56, 56)]),
         Row("depthwise7", lambda net, x: net.conv(x, 96, 7, groups=96), [(64, 96, 56, 56)]),
         Row("grouped3", conv_relu(128, 3, groups=32), [(64, 128, 56, 56)]),
@@ -110,9 +78,15 @@ GROUPS = {
         Row("maxpool", max_pool, [(64, 64, 112, 112)]),
         Row("pool-unpool-nchw", pool_unpool, _POOLED, "float32", channels_last=False),
         Row("bn-add-relu", bn_add_relu, [(64, 256, 56, 56)] * 2),
+        families.batch_norm_train("bn-train-relu", (64, 256, 56, 56), relu=True),
+        families.add_rms_norm("add-rmsnorm", (16384, 4096)),
+        families.conv_backward("depthwise-backward", (64, 144, 56, 56), groups=144),
         Row("conv1-add-relu", conv1_add_relu, [(64, 64, 56, 56), (64, 256, 56, 56)]),
         Row("conv3-c256", conv_relu(256, 3), [(64, 256, 14, 14)]),
+        families.conv_backward("conv3-backward", (64, 128, 28, 28)),
         Row("matmul-gelu", linear_gelu(4096), [(8192, 4096)], "bfloat16"),
+        families.attention_causal("attention-causal", (4, 32, 4096, 128)),
+        families.attention_decode("attention-decode", (16, 32, 8192, 128)),
     ],
     # Nothing is tuned on these, so they show whether the schedules are general.
     "untuned": [
@@ -142,5 +116,7 @@ GROUPS = {
         Row("cpu-resnet50-b1", models.resnet50, images(1), "float32"),
         Row("cpu-mobilenetv2-b1", models.mobilenetv2, images(1), "float32"),
     ],
+    "families": families.rows("cuda"),
+    "cpu-families": families.rows("cpu"),
 }
 ROWS = {row.name: row for rows in GROUPS.values() for row in rows}

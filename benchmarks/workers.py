@@ -1,5 +1,6 @@
-"""Runs each job in a process of its own, so that a crash or a poisoned GPU context costs one row."""
+"""Runs jobs in other processes, so that a crash or a poisoned GPU context costs one row."""
 
+import gc
 import importlib
 import multiprocessing
 import os
@@ -15,30 +16,49 @@ class Job(NamedTuple):
     function: str  # of benchmarks.jobs, which only workers import
     arguments: tuple
     environment: dict[str, str]
+    is_tidy: bool = False  # it leaves its process fit for another tidy job
 
 
-def run(jobs: Sequence[Job], timeout: float) -> Iterator[tuple[Job, dict]]:
-    """Prepares all the jobs side by side, then lets them measure one at a time."""
-    workers = [_Worker(job) for job in jobs]
+def run(jobs: Sequence[Job], width: int, timeout: float) -> Iterator[tuple[Job, dict]]:
+    """Prepares `width` jobs side by side, then lets them measure one at a time, and so on."""
+    workers: list[_Worker] = []
+    spare: list[_Worker] = []
     try:
-        deadline = time.monotonic() + timeout
-        failures = [worker.receive(deadline) for worker in workers]
-        for job, worker, failure in zip(jobs, workers, failures, strict=True):
-            yield job, failure or worker.measure(time.monotonic() + timeout)
+        for start in range(0, len(jobs), width):
+            wave = jobs[start : start + width]
+            workers = [spare.pop() if job.is_tidy and spare else _Worker() for job in wave]
+            for job, worker in zip(wave, workers, strict=True):
+                worker.send(job)
+            deadline = time.monotonic() + timeout
+            failures = [worker.receive(deadline) for worker in workers]
+            for job, worker, failure in zip(wave, workers, failures, strict=True):
+                result = failure or worker.measure(time.monotonic() + timeout)
+                if job.is_tidy and not result.get("problems"):
+                    spare.append(worker)
+                yield job, result
+            _stop([worker for worker in workers if worker not in spare])
     finally:
-        for worker in workers:
-            worker.dismiss()
-        for worker in workers:
-            worker.stop(grace=5)
+        _stop([*workers, *spare])
+
+
+def _stop(workers: Sequence["_Worker"]) -> None:
+    for worker in workers:
+        worker.dismiss()
+    for worker in workers:
+        worker.stop(grace=5)
 
 
 class _Worker:
-    def __init__(self, job: Job) -> None:
+    def __init__(self) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(job, theirs))
+        self._process = context.Process(target=_serve, args=(theirs,))
         self._process.start()
         theirs.close()
+
+    def send(self, message: object) -> None:
+        with suppress(OSError):  # if it has died, receive says so
+            self._pipe.send(message)
 
     def receive(self, deadline: float) -> dict | None:
         try:
@@ -52,8 +72,7 @@ class _Worker:
         return {"problems": {"worker": problem}}
 
     def measure(self, deadline: float) -> dict | None:
-        with suppress(OSError):  # if it has died, receive says so
-            self._pipe.send("go")
+        self.send("go")
         return self.receive(deadline)
 
     def dismiss(self) -> None:
@@ -65,12 +84,18 @@ class _Worker:
         self._process.join()
 
 
-def _serve(job: Job, pipe) -> None:
-    os.environ.update(job.environment)
+def _serve(pipe) -> None:
+    """Idles in `recv` until it is told to go on, or dismissed."""
     try:
-        for result in getattr(importlib.import_module("benchmarks.jobs"), job.function)(*job.arguments):
+        while job := pipe.recv():
+            os.environ.update(job.environment)
+            stages = getattr(importlib.import_module("benchmarks.jobs"), job.function)(*job.arguments)
+            pipe.send(next(stages))
+            pipe.recv()
+            result = next(stages)
+            stages.close()
+            gc.collect()  # before the next contender is timed
             pipe.send(result)
-            pipe.recv()  # idles until told to go on, or dismissed
     except EOFError:
         pass
     except Exception as error:

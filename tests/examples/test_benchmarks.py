@@ -1,6 +1,7 @@
 """The benchmarks compare like with like, and time nothing that is wrong."""
 
 import json
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 from needs import need_module
 
+from benchmarks import families
 from benchmarks.rows import ROWS
 
 
@@ -18,19 +20,31 @@ def small_case(name):
     from benchmarks.case import Case
 
     row = ROWS[name]
-    if row.is_model:
+    if name.startswith("cpu-op-"):
+        inputs = row.inputs
+    elif row.work.__module__ == families.__name__:  # filters keep their dims, and operands their agreement
+        batch, smaller = row.inputs[0][0], {112: 12, 56: 6, 28: 6, 4096: 64, 8192: 96}
+        inputs = [type(d)((2 if d[0] == batch else d[0], *(smaller.get(n, n) for n in d[1:]))) for d in row.inputs]
+    elif row.is_model:
         inputs = [(1, 3, 32, 32)]
     else:
         inputs = [type(d)((1, d[1], d[2] // 4, d[3] // 4) if len(d) == 4 else (3, d[1])) for d in row.inputs]
     return Case(replace(row, inputs=inputs), "cpu")
 
 
-@pytest.mark.parametrize("name", [name for name in ROWS if not name.endswith("-b64")])
+@pytest.mark.parametrize("name", [name for name in ROWS if not re.search("-b64$|^op-|^cpu-op-.*-large$", name)])
 def test_a_row_means_the_same_to_hipgraph_and_to_pytorch(name):
     case = small_case(name)
     case.poison()
     case.graph.build("numpy").execute(case.arrays)
     assert case.check(case.outputs) < 0.1
+    if case.row.data_type != "uint8":  # PyTorch has no such pools in this layout
+        assert case.check(case.module()(*case.peer_inputs)) < 0.1
+
+
+@pytest.mark.parametrize("row", [*families.rows("cuda"), *families.rows("cpu")], ids=lambda row: row.name)
+def test_every_size_of_a_family_is_a_valid_graph(row):
+    assert row.graph().outputs
 
 
 def test_an_unwritten_element_fails_the_check():
