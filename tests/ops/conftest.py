@@ -1,6 +1,14 @@
-"""Tests that need gigabytes are deselected unless HIPGRAPH_LARGE_TESTS=1. A skip would mean that a tool is missing."""
+"""Fixtures, and the rule that tests which need gigabytes are deselected unless HIPGRAPH_LARGE_TESTS=1."""
 
 import os
+
+import pytest
+from cases.case import Case
+from cases.guard import run
+from needs import need_module
+from ops.trial import Trial
+
+from hipgraph.reference import blocks
 
 
 def pytest_configure(config):
@@ -8,7 +16,43 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
+    """A skip would mean that a tool is missing."""
     large = [item for item in items if item.get_closest_marker("large")]
     if large and os.environ.get("HIPGRAPH_LARGE_TESTS") != "1":
         config.hook.pytest_deselected(items=large)
         items[:] = [item for item in items if item not in large]
+
+
+@pytest.fixture
+def g(request):
+    return Case(request.node.name)
+
+
+@pytest.fixture
+def compute(g, engine):
+    """The values of some tensors of `g`."""
+
+    def values(*tensors):
+        names = [g.out(tensor).name for tensor in tensors]
+        results = run(g.build(engine=engine), g.arrays)
+        return [results[name] for name in names]
+
+    return values
+
+
+@pytest.fixture(scope="session")
+def torch():
+    return need_module("torch")
+
+
+@pytest.fixture(scope="session")
+def F(torch):
+    return torch.nn.functional
+
+
+@pytest.fixture(params=range(24))
+def trial(request, torch, monkeypatch):
+    """Odd seeds cut the work into tiny blocks, as only large tensors otherwise would."""
+    if request.param % 2:
+        monkeypatch.setattr(blocks, "BLOCK_ELEMENTS", 11 * request.param)
+    return Trial(request.node.name, torch)

@@ -4,62 +4,17 @@ import math
 
 import numpy as np
 import pytest
-from cases.case import LAYOUTS, Case
-from cases.guard import run
-from needs import need_module
-from numpy.testing import assert_allclose
+from cases.case import LAYOUTS
+from ops.trial import padded
 
 import hipgraph as hg
-from hipgraph.reference import blocks
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 
-@pytest.fixture(scope="module")
-def torch():
-    return need_module("torch")
-
-
-@pytest.fixture(scope="module")
-def F(torch):
-    return torch.nn.functional
-
-
-class Trial(Case):
-    def __init__(self, name, torch):
-        super().__init__(name)
-        self.torch, self.expected = torch, {}
-
-    def ints(self, low, high, count):
-        return self.rng.integers(low, high, count, endpoint=True).tolist()
-
-    def twin(self, tensor):
-        return tensor, self.torch.from_numpy(self.arrays[tensor.name].copy())
-
-    def pair(self, dim, **options):
-        """The same random input as a tensor of this graph and of PyTorch."""
-        return self.twin(self.draw(dim, "float64", self.pick(LAYOUTS), **options))
-
-    def expect(self, tensor, value):
-        self.expected[self.out(tensor, form=self.pick(LAYOUTS[:5])).name] = value.detach().numpy()
-
-    def check(self):
-        results = run(self.build(engine="numpy"), self.arrays)
-        for name, want in self.expected.items():
-            assert results[name].shape == want.shape, name
-            assert_allclose(results[name], want, rtol=1e-12, atol=1e-13, err_msg=name)
-
-
-@pytest.fixture(params=range(24))
-def g(request, torch, monkeypatch):
-    """Odd seeds cut the work into tiny blocks, as only large tensors otherwise would."""
-    if request.param % 2:
-        monkeypatch.setattr(blocks, "BLOCK_ELEMENTS", 11 * request.param)
-    return Trial(request.node.name, torch)
-
-
-def padded(F, x, pre, post, value=0.0):
-    return F.pad(x, [amount for pair in zip(pre[::-1], post[::-1], strict=True) for amount in pair], value=value)
+@pytest.fixture
+def g(trial):
+    return trial
 
 
 def test_convolution(g, F):

@@ -5,7 +5,6 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from cases.case import Case
 from numpy import inf, nan
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -13,11 +12,6 @@ from hipgraph import Quantization
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 LOWEST32, HIGHEST32, LOWEST64, HIGHEST64 = -(2**31), 2**31 - 1, -(2**63), 2**63 - 1
-
-
-@pytest.fixture
-def g(request):
-    return Case(request.node.name)
 
 
 def value(tensor):
@@ -243,3 +237,12 @@ def test_patches_are_not_all_laid_out_at_once(g):
     g.out(g.conv_fprop(x, g.draw((1, 4, 15, 15)), 7))
     g.out(g.max_pool(x, 15, 1, 7))
     assert peak_bytes(g) < 32 << 20
+
+
+def test_attention_never_holds_all_of_its_scores(g):
+    """They would take 144 MB, and so would each mask."""
+    q = g.draw((1, 1, 6000, 4))
+    options = {"use_causal_mask": True, "bias": g.draw((6000,)), "dropout_probability": 0.1, "seed": 1}
+    o, stats = g.sdpa(q, q, q, generate_stats=True, **options)
+    g.outs(g.sdpa_backward(q, q, q, o, q, stats, compute_dbias=True, **options))
+    assert peak_bytes(g) < 48 << 20

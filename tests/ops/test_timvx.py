@@ -24,6 +24,29 @@ def max_pool_argmax(g, a, x):
     return y, index
 
 
+def max_pool_grad(g, a, x, dy):
+    index = g.resample(x, "maxpool", a["kernel"], **geometry(a), generate_index=True)[1]
+    return g.resample_bwd(dy, "maxpool", a["kernel"], **geometry(a), index=index)
+
+
+def conv_transpose(g, a, x, w, bias=None):
+    """TIM-VX's weight has the result's channels first, as a forward convolution's does."""
+    grouped = g.transpose(g.reshape(w, (a["groups"], -1, w.dim[1], math.prod(a["kernel"]))), (0, 2, 1, 3))
+    weight = g.reshape(grouped, (x.dim[1], -1, *a["kernel"]))
+    reach = np.subtract(x.dim[2:], 1) * a["strides"] + np.subtract(a["kernel"], 1) * a["dilations"] + 1
+    plane = reach - a["pads_pre"] - a["pads_post"] + a["output_padding"]
+    y = g.conv_dgrad(x, weight, **geometry(a), dilation=a["dilations"], output_dim=(x.dim[0], w.dim[0], *plane))
+    return y if bias is None else g.bias(y, bias)
+
+
+def instance_norm(g, a, x, bias, scale):
+    """Batch norm, with each image's channels as channels of their own."""
+    planes = g.reshape(x, (1, x.dim[0] * x.dim[1], -1))
+    channels = g.constant(np.arange(planes.dim[1]) % x.dim[1])
+    y = g.batchnorm(planes, g.gather(scale, channels), g.gather(bias, channels), a["epsilon"])[0]
+    return g.reshape(y, x.dim)
+
+
 def fully_connected(g, a, x, w, bias):
     return g.reshape(x, (math.prod(x.dim[: a["axis"]]), -1)) @ g.transpose(w) + bias
 
@@ -62,6 +85,7 @@ BUILDERS = {
     "batch_norm": lambda g, a, **tensors: g.batchnorm_inference_variance_ext(**tensors, epsilon=a["epsilon"]),
     "celu": lambda g, a, x: g.elu(x / a["alpha"]) * a["alpha"],
     "conv": lambda g, a, x, w, bias=None: g.conv_fprop(x, w, **geometry(a), dilation=a["dilations"], bias=bias),
+    "conv_transpose": conv_transpose,
     "convert": unary("identity"),
     "div": lambda g, attrs, a, b: attrs["scale"] * a / b,
     "elu": lambda g, a, x: g.elu(x, a["alpha"]),
@@ -72,12 +96,14 @@ BUILDERS = {
     "gelu": lambda g, a, x: g.gelu_approx_tanh(x) if a["approximate"] else g.gelu(x),
     "hard_sigmoid": lambda g, a, x: g.relu(a["alpha"] * x + a["beta"], upper_clip=1),
     "hard_swish": lambda g, a, x: x * g.relu(x + 3, upper_clip=6) / 6,
+    "instance_norm": instance_norm,
     "layer_norm": layer_norm,
     "less_or_equal": binary("cmp_le"),
     "log_softmax": lambda g, a, x: g.log(g.softmax(a["beta"] * x, a["axis"])),
     "matmul": matmul,
     "max_pool": lambda g, a, x: g.max_pool(x, a["kernel"], **geometry(a)),
     "max_pool_argmax": max_pool_argmax,
+    "max_pool_grad": max_pool_grad,
     "max_unpool": lambda g, a, x, indices: g.max_unpool(x, indices, a["kernel"], **geometry(a), index_mode=a["index"]),
     "minimum": binary("min"),
     "moments": moments,
