@@ -26,10 +26,11 @@ class Case:
         self.row, self.device, self.dtype = row, device, getattr(torch, row.data_type)
         self.graph, weights = row.graph_and_weights()
         self._weights = [torch.from_numpy(w).to(device, self.dtype) for w in weights]
-        self.outputs = [self._empty(tensor) for tensor in self.graph.outputs]
+        outputs = sorted(self.graph.outputs, key=lambda tensor: tensor.name)  # in the order of the peers' results
+        self.outputs = [self._empty(tensor) for tensor in outputs]
         arrays = [self._empty(tensor) for tensor in self.graph.tensors if re.fullmatch(r"x\d+", tensor.name)]
         self.arrays = {tensor.name: arrays[int(tensor.name[1:])] for tensor in self.graph.inputs}
-        self.arrays |= {tensor.name: array for tensor, array in zip(self.graph.outputs, self.outputs, strict=True)}
+        self.arrays |= {tensor.name: array for tensor, array in zip(outputs, self.outputs, strict=True)}
         torch.manual_seed(0)
         self.peer_inputs = [_fill(dim, array, arrays[0]) for dim, array in zip(row.inputs, arrays, strict=False)]
         self._wide = torch.float64 if self.dtype is torch.float32 else torch.float32
