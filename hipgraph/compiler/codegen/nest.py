@@ -32,6 +32,7 @@ class _Nest:
         self.steps = {
             axis: schedule.tiles.get(axis, 1) * (schedule.width if axis is schedule.vector else 1)
             for axis in schedule.order
+            if axis is not schedule.held
         }
         self.counts = [ir.ceildiv(axis.extent, step) for axis, step in self.steps.items()]
         self.total = ir.volume(self.counts)
@@ -46,7 +47,9 @@ class _Nest:
             stores = dict.fromkeys(self._tile(point, is_active).mapped(self._resolved).stores)
             sweeps: dict[tuple[Expr, ...], list[Store]] = {}
             for store in stores:
-                sweeps.setdefault(tuple(v for v in self.stage.inner if v in store.vars), []).append(store)
+                sweeps.setdefault(
+                    tuple(v for v in (*self.stage.inner, self.schedule.held) if v and v in store.vars), []
+                ).append(store)
             for variables, members in sweeps.items():
                 self._store(variables, members)
         name, tensors = kernel_name(self.stage), [buffer.tensor for buffer in self.out.buffers]
@@ -100,7 +103,9 @@ class _Nest:
 
     def _resolved(self, roots: list[Expr]) -> list[Expr]:
         """Runs the reductions that the open loops allow, those that need no other first. Siblings share a sweep."""
-        while pending := [e for e in ir.postorder(roots) if e.op == "reduce" and self.out.can_compute(e)]:
+        while pending := [
+            e for e in ir.postorder(roots) if e.op == "reduce" and self.out.can_compute(e, self.schedule.held)
+        ]:
             waiting = set(pending)
             alike = (reduction for reduction in pending if reduction.attr[1] == pending[0].attr[1])
             siblings = [reduction for reduction in alike if waiting.isdisjoint(ir.postorder(reduction.args))]
@@ -122,14 +127,29 @@ class _Nest:
             keys = [(reduction.attr[0], *reduction.args[: n + 1]) for n in range(len(reduction.args))]
             for key, start in zip(keys, reduction.attr[0].identity(reduction.args), strict=True):
                 if key not in registers:
-                    registers[key] = out.register(start.type, has_lanes or any(map(out.is_vector, key[1:])))
-                    out.assign([registers[key]], [start])
+                    varies = frozenset().union(*(member.vars for member in key[1:]))
+                    slot = self.schedule.held if self.schedule.held in varies else None
+                    registers[key] = out.register(start.type, has_lanes or self.lane in varies, slot)
+                    self._assign({registers[key]: start})
             states.append(tuple(registers[key] for key in keys))
         with self._sweep(variables, len(reductions), reductions) as visits:
             pairs = zip(states, self._absorbed(reductions, states, visits), strict=True)
             updates = {register: value for state, new in pairs for register, value in zip(state, new, strict=True)}
-            out.assign(list(updates), list(updates.values()))
+            self._assign(updates)
         return [self._gathered(r.attr[0], state, has_lanes) for r, state in zip(reductions, states, strict=True)]
+
+    def _assign(self, updates: dict[Expr, Expr]) -> None:
+        """Arrays are updated in a loop, after all that their elements share, and before the rest change."""
+        held = self.schedule.held
+        arrays = {register: value for register, value in updates.items() if held in register.vars}
+        if held and arrays:
+            for expr in ir.postorder(arrays.values(), lambda e: held not in e.vars):
+                for shared in (arg for arg in expr.args if held not in arg.vars):
+                    self.out.value(shared)
+            with self._loop(held.extent) as index:
+                self.out.assign(*(ir.substitute(list(side), {held: index}) for side in (arrays, arrays.values())))
+        rest = [register for register in updates if register not in arrays]
+        self.out.assign(rest, [updates[register] for register in rest])
 
     def _absorbed(self, reductions: Sequence[Expr], states: Sequence[State | None], visits: list[Visit]) -> list[State]:
         """Each state after the terms of one pass through the sweep's body."""
@@ -151,7 +171,7 @@ class _Nest:
         unit = 1 if self.schedule.along_rows else self.teams
         for level in range(self.schedule.team.bit_length() - 1):
             state = reducer.combine(state, tuple(self._exchanged(value, unit << level) for value in state))
-        for value in state:
+        for value in filter(self.out.can_compute, state):
             self.out.value(value)  # here, rather than inside a later loop
         return state
 
@@ -174,7 +194,7 @@ class _Nest:
 
     def _store(self, variables: Sequence[Expr], stores: Sequence[Store]) -> None:
         together = Stage((), (), tuple(stores), ())
-        with self._sweep(variables, len(stores)) as visits:
+        with self._sweep(variables, len(stores) if self.schedule.held is None else UNROLLED_TERMS) as visits:
             placed = [
                 store._replace(mask=store.mask & valid)
                 for at, valid in visits

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from hipgraph.compiler import ir
 from hipgraph.compiler.ir import Expr, Stage, Type
-from hipgraph.compiler.passes.chain import Chain, factors
+from hipgraph.compiler.passes.chain import Chain
 from hipgraph.compiler.passes.contraction import Contraction
 from hipgraph.compiler.target import Target
 
+MOST_HELD = 512  # sums in one thread's array
 SHORTEST_ROW = 16  # a shorter sweep stays inside one thread
 
 
@@ -27,6 +28,7 @@ class Schedule:
     threads: int = 1  # in a group
     items: int = 0  # on a CPU, the points are cut into this many runs
     unrolled: Mapping[Expr, int] = field(default_factory=dict)  # terms in one pass of a long sweep
+    held: Expr | None = None  # an outer var that one thread covers, with its sums in an array
 
     def __str__(self) -> str:
         parts = [f"{'row' if self.along_rows else 'map'} of {self.width}-wide vectors"]
@@ -129,16 +131,18 @@ def _chain_schedule(stage: Stage, chain: Chain, target: Target, widest: int) -> 
     column, depth = chain.columns[-1], chain.depth[-1]
     vector = max(chain.rows, key=lambda axis: axis.hi) if chain.dots and chain.rows else column
     width = 1 if target.is_gpu and vector is not column else _width(vector, widest, target)
-    count = ir.alignment(column.extent) // (width if vector is column else 1)
-    most = 8 if vector is column else 64 // sum(factors(sweep)[1] is not None for sweep in chain.sweeps)
+    step = width if vector is column else 1
+    vectors = math.gcd(8 * step, ir.alignment(column.extent)) // step or 1
+    holds = vector is not column and column.hi < MOST_HELD
     return Schedule(
         tuple(sorted(stage.outer, key=lambda axis: axis is vector)),
         vector,
         width=width,
-        tiles={column: -(-count // -(-count // most)) if column.extent.is_const else math.gcd(count or 1, most)},
+        tiles={} if holds else {column: vectors},
         threads=min(64, target.max_threads) if target.is_gpu else 1,
         items=0 if target.is_gpu else 4 * _items(target),
-        unrolled={depth: math.gcd(4, ir.alignment(depth.extent))},
+        unrolled={depth: math.gcd(8 if holds and not target.is_gpu else 2, ir.alignment(depth.extent))},
+        held=column if holds else None,
     )
 
 

@@ -87,9 +87,9 @@ class Writer:
             self._names[variable] = text
             self.largest_index = max(self.largest_index, variable.hi + 1)
 
-    def can_compute(self, expr: Expr) -> bool:
-        """Whether every loop that `expr` depends on is open."""
-        return all(variable in self._names or variable is self.lane for variable in expr.vars)
+    def can_compute(self, expr: Expr, given: Expr | None = None) -> bool:
+        """Whether every loop that `expr` depends on is open, but for that of `given`."""
+        return all(variable in self._names or variable is self.lane or variable is given for variable in expr.vars)
 
     def value(self, root: Expr) -> str:
         """The text of `root` in the current lane, after writing the statements that it needs."""
@@ -100,11 +100,13 @@ class Writer:
         self._leaf(root)
         return self._reference(root)
 
-    def register(self, type: Type, is_vector: bool) -> Expr:
-        """Declares a mutable variable."""
+    def register(self, type: Type, is_vector: bool, slot: Expr | None = None) -> Expr:
+        """Declares a mutable variable, or an array with one for each value of the var `slot`."""
         name = self.fresh("r")
-        self._declare(name, type, is_vector)
-        return ir.node("register", type, (self.lane,) if is_vector else (), name)
+        self._declare(name if slot is None else f"{name}[{slot.hi + 1}]", type, is_vector)
+        return ir.node(
+            "register", type, (self.lane if is_vector else ir.FALSE, ir.FALSE if slot is None else slot), name
+        )
 
     def assign(self, registers: Sequence[Expr], values: Sequence[Expr]) -> None:
         """All values are computed before any register changes."""
@@ -143,8 +145,9 @@ class Writer:
         if expr in self._names:
             return
         if expr.op == "register":
-            lane = expr.args[0] if expr.args else self.lane
-            self._names[expr] = self._element(expr.attr, lane.attr) if expr.args and lane.is_const else expr.attr
+            lane, slot = expr.args
+            name = expr.attr if slot is ir.FALSE else f"{expr.attr}[{self.value(slot)}]"
+            self._names[expr] = self._element(name, lane.attr) if lane.is_const and lane is not ir.FALSE else name
         elif expr.op == "load":
             mask, offset = expr.args
             start = self._run(expr.attr, offset, mask)

@@ -49,7 +49,7 @@ class Expr:
     load        mask, *indices       the Buffer; 0 where the mask is false
     reduce      *values              (Reducer, vars); only `pick` reads it
     pick        reduce               which member of the tuple
-    register    lane, if a vector    the name of a mutable variable in generated code
+    register    what it varies with  the name of a mutable variable in generated code
     sum         *terms               (coefficients, constant); of indices only, as are product, floordiv and mod
     bounded     an integer value     the extent that it is known to lie in, as an index
     narrow      a value              the DataType that it is rounded or wrapped to

@@ -26,7 +26,7 @@ class _Attention:
         self.keys = ir.const(paged_keys) if paged_keys else at.dims("k")[2]
         depths = depth.hi, at.dims("v")[3].hi
         self.uses_matrix_units = operands.on_matrix_units(at, *depths) and max(depths) <= MATRIX_DEPTH
-        self.block = 128 if self.uses_matrix_units else 4
+        self.block = 128 if self.uses_matrix_units else 8
         # Hardware has a quick exp2. A bias stays in base e, since masks of the lowest float would overflow.
         self.reducer = ir.SOFTMAX if "attn_mask" in at.node.inputs else ir.SOFTMAX_BASE_2
         self.unit = 1.0 if self.reducer is ir.SOFTMAX else math.log2(math.e)

@@ -138,7 +138,7 @@ class Printer:
                 number = repr(expr.attr) if math.isfinite(expr.attr) else f'float("{expr.attr}")'
                 return f"({number})" if expr.type is Type.INDEX else f"tl.full([], {number}, {type})"
             case "param":
-                return f"{self.params.setdefault(expr, f'p{len(self.params)}')}.to({type})"
+                return f"tl.cast({self.params.setdefault(expr, f'p{len(self.params)}')}, {type})"
             case "load":
                 return f"{self.raw(expr)}.to({type})"
             case "sum":
