@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from hipgraph import formats
+from hipgraph import drawing, formats
 from hipgraph.errors import InvalidGraphError
 from hipgraph.graph.quantization import Quantization
 from hipgraph.graph.tensor import Tensor
@@ -69,6 +70,13 @@ class Graph(GraphBuilder):
         assignment = select(view, engine, device, self.preferred_engine, example_device)
         warn_about(view.knobs, assignment.asked)
         return Plan(self, view, assignment)
+
+    def _repr_svg_(self) -> str:
+        """A picture, which notebooks show. An invalid graph is drawn with what can be inferred."""
+        graph = self.copy()
+        with suppress(InvalidGraphError):
+            graph.validate()
+        return drawing.draw(graph.name, graph.nodes)
 
     def to_binary(self) -> bytes:
         """hipDNN's binary form. A graph with constants needs `save`."""

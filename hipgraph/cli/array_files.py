@@ -12,7 +12,7 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from hipgraph.errors import FormatError, HipgraphError
-from hipgraph.plugin import HOST, TensorInfo, raw_bytes
+from hipgraph.plugin import HOST, SMALL_TYPES, TensorInfo, raw_bytes
 
 Array = NDArray[Any]
 
@@ -29,14 +29,14 @@ class Tensors:
         arrays: dict[int, Array] = {}
         for key, path in pairs:
             uid = self._find(key, arrays)
-            with _reported("read", path), open(path, "rb") as file:
+            with reported("read", path), open(path, "rb") as file:
                 is_npy = path.endswith(".npy") or file.peek().startswith(npy.MAGIC_PREFIX)
                 arrays[uid] = (_read_npy if is_npy else _read_raw)(file, self.by_uid[uid])
         return arrays
 
     def read_archive(self, path: str) -> dict[int, Array]:
         arrays: dict[int, Array] = {}
-        with _reported("read", path), zipfile.ZipFile(path) as archive:
+        with reported("read", path), zipfile.ZipFile(path) as archive:
             for member in archive.namelist():
                 uid = self._find(member.removesuffix(".npy"), arrays)
                 with archive.open(member) as file:
@@ -44,7 +44,7 @@ class Tensors:
         return arrays
 
     def write_archive(self, path: str, arrays: Mapping[int, Array]) -> None:
-        with _reported("write", path), zipfile.ZipFile(path, "w") as archive:
+        with reported("write", path), zipfile.ZipFile(path, "w") as archive:
             for uid in self.by_uid:
                 array = arrays[uid]
                 with archive.open(f"{self._key(uid)}.npy", "w", force_zip64=True) as file:
@@ -76,7 +76,7 @@ class Tensors:
 
 
 @contextmanager
-def _reported(verb: str, path: str) -> Iterator[None]:
+def reported(verb: str, path: str) -> Iterator[None]:
     """A damaged file makes zipfile, its codecs and NumPy's header parser raise a great many types of error."""
     try:
         yield
@@ -102,7 +102,8 @@ def _read_npy(file: IO[bytes], tensor: TensorInfo) -> Array:
     version = npy.read_magic(file)
     shape, is_fortran, dtype = (npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0)(file)
     wanted = tensor.data_type.numpy
-    if dtype == np.dtype(f"V{wanted.itemsize}") and wanted.type.__module__ != "numpy":
+    is_carrier = dtype == np.uint8 and tensor.data_type in SMALL_TYPES
+    if is_carrier or (dtype == np.dtype(f"V{wanted.itemsize}") and wanted.type.__module__ != "numpy"):
         dtype = wanted
     if tensor.is_runtime_scalar and shape == ():
         shape = tensor.dim

@@ -3,9 +3,11 @@
 import json
 from argparse import Namespace
 from dataclasses import asdict
+from pathlib import Path
 
 import hipgraph.runtime.discovery
 from hipgraph.api import load
+from hipgraph.cli.array_files import reported
 from hipgraph.cli.terminal import say
 from hipgraph.graph.tensor import Tensor
 from hipgraph.plugin import Knob
@@ -53,6 +55,14 @@ def validate(args: Namespace) -> None:
 def convert(args: Namespace) -> None:
     """Rewrite a graph as JSON or as binary."""
     load(args.file).save(args.target)
+
+
+def draw(args: Namespace) -> None:
+    """Draw a graph as SVG. With an engine or a device, build it and show its fused groups."""
+    graph = load(args.file)
+    picture = (graph.build(args.engine, args.device) if args.engine or args.device else graph)._repr_svg_()
+    with reported("write", args.target):
+        Path(args.target).write_text(picture, "utf-8")
 
 
 def _knob_line(knob: Knob) -> str:

@@ -17,7 +17,7 @@ class _Parser(argparse.ArgumentParser):
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     """The options, with the function that carries them out as `command`."""
-    parser = _Parser("hipgraph", description="Inspects, converts, runs and times hipDNN graphs.")
+    parser = _Parser("hipgraph", description="Inspects, converts, draws, runs and times hipDNN graphs.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add(function: Callable[[argparse.Namespace], int | None], source: str | None = "FILE") -> _Parser:
@@ -32,12 +32,15 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add(inspection.validate)
     add(inspection.convert, "IN").add_argument("target", metavar="OUT", help="JSON if it ends in .json, else binary")
 
-    run, bench = add(running.run), add(running.bench)
+    draw, run, bench = add(inspection.draw), add(running.run), add(running.bench)
+    draw.add_argument("target", metavar="OUT.svg")
     file_pair = _pair("a tensor's name or uid", "a file")
-    for command in (run, bench):
+    for command in (draw, run, bench):
         option = command.add_argument
         option("--engine", metavar="E", type=_names, help="an engine, or several with commas, in order of preference")
         option("--device", metavar="D", help="an id from `hipgraph engines`")
+    for command in (run, bench):
+        option = command.add_argument
         option(
             "--knob",
             metavar="ID=VALUE",

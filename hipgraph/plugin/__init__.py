@@ -2,7 +2,7 @@
 
 from hipgraph.graph import layout
 from hipgraph.graph.data_type import STANDARD_TYPES, DataType
-from hipgraph.plugin.arrays import ArrayForm, ArrayKind
+from hipgraph.plugin.arrays import SMALL_TYPES, ArrayForm, ArrayKind
 from hipgraph.plugin.device import HOST, Bytes, Device, Memory, Region, Stream, raw_bytes
 from hipgraph.plugin.engine import Engine, Support
 from hipgraph.plugin.hooks import hookimpl
@@ -12,6 +12,7 @@ from hipgraph.plugin.view import GraphView, NodeInfo, Size, Sizes, TensorInfo
 
 __all__ = [
     "HOST",
+    "SMALL_TYPES",
     "STANDARD_TYPES",
     "WORKSPACE_SIZE_LIMIT",
     "Arguments",

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
+from hipgraph.graph.data_type import STANDARD_TYPES, DataType
 from hipgraph.graph.layout import Dims
 from hipgraph.plugin.device import Memory, Stream
 from hipgraph.plugin.view import TensorInfo
@@ -10,6 +11,9 @@ from hipgraph.plugin.view import TensorInfo
 # Device id, the library's dtype, dims, strides, and whether it may be written. A plain tuple, since
 # every call makes one for each array.
 ArrayForm = tuple[str, Any, Dims, Dims, bool]
+
+# float8, float6, float4 and int4 take a byte for each element. A uint8 array may carry those bytes, in and out.
+SMALL_TYPES = frozenset(DataType) - STANDARD_TYPES
 
 
 class ArrayKind(ABC):

@@ -1,8 +1,10 @@
-"""The text of Plan.explain()."""
+"""Who runs what: the text of Plan.explain(), and a plan's picture."""
 
 from collections import Counter
 from collections.abc import Sequence
 
+from hipgraph import drawing
+from hipgraph.plugin import GraphView, NodeInfo
 from hipgraph.runtime.discovery import engines
 from hipgraph.runtime.partition import Part
 from hipgraph.runtime.selection import Assignment
@@ -34,6 +36,16 @@ def explain(parts: Sequence[Part], assignment: Assignment, workspace_size: int) 
             )
             lines.append(f"{status.name} {why}")
     return "\n".join(lines)
+
+
+def picture(graph: GraphView, parts: Sequence[Part]) -> str:
+    """Steps are numbered from 1, in the order in which they run."""
+    numbers: dict[NodeInfo, list[int]] = {node: [] for node in graph.nodes}
+    for number, step in enumerate((step for part in parts for step in part.steps), 1):
+        for node in step.nodes:
+            numbers[node].append(number)
+    owners = {node: part.owner.engine.name for part in parts for node in part.graph.nodes}
+    return drawing.draw(graph.name, graph.nodes, {n: drawing.Placement(owners[n], numbers[n]) for n in graph.nodes})
 
 
 def _count(number: int, noun: str) -> str:

@@ -12,7 +12,7 @@ from hipgraph.plugin.view import VECTOR_ALIGNMENT
 from hipgraph.runtime.arrays import NUMPY, bad_argument, describe, in_kind_of
 from hipgraph.runtime.binding import Bound, bind_array, is_dense
 from hipgraph.runtime.discovery import describe_failure
-from hipgraph.runtime.explain import explain
+from hipgraph.runtime.explain import explain, picture
 from hipgraph.runtime.keys import Directory, Results
 from hipgraph.runtime.overlap import check_disjoint
 from hipgraph.runtime.routing import Overrides, Route, Router
@@ -63,6 +63,10 @@ class Plan:
     def explain(self) -> str:
         """Who runs which nodes, as which kernels, and why the others do not."""
         return explain(self._variants.first.parts, self._variants.assignment, self.workspace_size)
+
+    def _repr_svg_(self) -> str:
+        """The graph's picture, with each node's engine and the groups that are fused. Notebooks show it."""
+        return picture(self._variants.first.graph, self._variants.first.parts)
 
     def __call__(
         self, /, *given: Any, stream: object = None, overrides: Overrides | None = None, **named: Any
