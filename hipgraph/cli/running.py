@@ -13,6 +13,7 @@ from hipgraph.cli.array_files import Array, Tensors
 from hipgraph.cli.terminal import say
 from hipgraph.errors import FormatError, HipgraphError
 from hipgraph.plugin import KnobValue
+from hipgraph.reference.numbers import unpacked
 from hipgraph.runtime.discovery import registry
 from hipgraph.runtime.knobs import knobs_of
 from hipgraph.runtime.plan import Plan
@@ -121,7 +122,7 @@ def _who(plan: Plan) -> str:
 
 def _range(array: Array) -> str:
     with np.errstate(invalid="ignore"):
-        numbers = array[array == array]
+        numbers = unpacked(array[array == array])
     nans = array.size - numbers.size
     parts = [f"from {float(numbers.min()):.6g} to {float(numbers.max()):.6g}"] if numbers.size else []
     return ", ".join(parts + [f"{nans:,} NaN"] * bool(nans))

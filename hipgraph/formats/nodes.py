@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any, cast
 
 from hipgraph import ops
-from hipgraph.errors import FormatError, HipgraphError, NotSupportedError
+from hipgraph.errors import FormatError, HipgraphError
 from hipgraph.formats import payloads
 from hipgraph.formats.schema import NO_MEMBER, Record, Table, Vector, located, shown
 from hipgraph.formats.settings import Settings, attribute_of, choice_of, name_of
@@ -58,10 +58,7 @@ def read(record: Record, tensors: Mapping[int, Tensor]) -> Node:
     kind = record["attributes_type"]
     if kind == NO_MEMBER:
         raise FormatError("it has no type")
-    op_class = getattr(ops, _CLASS_NAMES[kind], None)
-    if op_class is None:
-        raise NotSupportedError(f"hipgraph does not support nodes of type {kind}", "NOT_SUPPORTED")
-    form, attributes = _form(op_class, _TABLES[kind]), record["attributes"]
+    form, attributes = _form(getattr(ops, _CLASS_NAMES[kind]), _TABLES[kind]), record["attributes"]
     compute_type = choice_of(DataType, DATA_TYPE, record["compute_data_type"])
     node = Node(form.settings.read(attributes), {}, {}, record.get("name", ""), compute_type)
     for key, port, is_list, is_output in form.ports:

@@ -93,7 +93,9 @@ class TorchTensors(ArrayKind):
 
 @cache
 def _torch_type(data_type: DataType) -> Any:
-    return getattr(sys.modules["torch"], data_type.numpy.name)
+    """uint8 for those that it lacks. Its int4 is only a name, with no ops."""
+    torch = sys.modules["torch"]
+    return torch.uint8 if data_type is DataType.INT4 else getattr(torch, data_type.numpy.name, torch.uint8)
 
 
 @cache

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from hipgraph.graph import layout
 from hipgraph.graph.layout import Shape
-from hipgraph.plugin import ArrayForm, ArrayKind, Memory, Stream, TensorInfo
+from hipgraph.plugin import SMALL_TYPES, ArrayForm, ArrayKind, DataType, Memory, Stream, TensorInfo
 from hipgraph.runtime.arrays import bad_argument, decode, native
 from hipgraph.runtime.discovery import describe_failure
 
@@ -46,7 +46,8 @@ def checked_shape(tensor: TensorInfo, bound: Bound, is_output: bool) -> Shape:
         data_type, shape = decode(bound.kind, bound.form)
     except Exception as error:
         raise bad_argument(f"tensor {tensor}: {describe_failure(error)}") from error
-    if data_type is not tensor.data_type:
+    is_carrier = data_type is DataType.UINT8 and tensor.data_type in SMALL_TYPES
+    if data_type is not tensor.data_type and not is_carrier:
         raise bad_argument(
             f"tensor {tensor} has data type {tensor.data_type.numpy}, but the array has {data_type.numpy}"
         )

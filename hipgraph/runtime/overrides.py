@@ -56,7 +56,7 @@ class Reshaper:
         self._limits = {tensor: tensor.shape for tensor in self._graph.tensors}
         self._ruled: dict[Tensor, Dims] = {}  # what the rules alone give at the limits; the user chose any other dim
         for node in self._graph.nodes:
-            node.op = node.op.settled(node)
+            node.op = node.op.pinned(node)
             with suppress(InvalidGraphError):
                 self._ruled |= _ruled_dims(node)
             for tensor in node.outputs.values():

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from hipgraph.errors import ExecutionError, InvalidGraphError
 from hipgraph.graph.layout import Shape
 from hipgraph.graph.tensor import integers
-from hipgraph.plugin import HOST, Device, TensorInfo
+from hipgraph.plugin import HOST, SMALL_TYPES, Device, TensorInfo
 from hipgraph.plugin.view import VECTOR_ALIGNMENT
 from hipgraph.runtime.arrays import bad_argument
 from hipgraph.runtime.binding import Bound, check_fit, checked_shape, fits, is_dense
@@ -25,7 +25,7 @@ class Route(NamedTuple):
     tensors: list[TensorInfo]  # by slot, at this call's shapes
     sizes: tuple[int, ...]
     leader: int | None  # the slot of the array whose library's stream the call follows
-    recast: list[int]  # the slots of host buffers that an override reads at a smaller shape
+    recast: list[int]  # the slots of host buffers that are read at a smaller shape, or that may carry a small type
 
 
 class Router:
@@ -84,7 +84,8 @@ class Router:
         variant = variants.variant(view, frozenset(misaligned), homes)
         schedule = variants.schedule(variant, tuple(homes))
         leader = next((slot for slot in range(len(arrays)) if homes[slot] is schedule.device is not HOST), None)
-        return Route(variant, schedule, tensors, sizes, leader, [slot for slot in roomy if homes[slot] is HOST])
+        recast = roomy | {slot for slot, tensor in enumerate(tensors) if tensor.data_type in SMALL_TYPES}
+        return Route(variant, schedule, tensors, sizes, leader, [slot for slot in recast if homes[slot] is HOST])
 
     def _home(self, tensor: TensorInfo, bound: Bound) -> Device:
         devices = {HOST.id: HOST, **self._variants.assignment.devices}

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from hipgraph import ops
 from hipgraph.plugin import DataType, NodeInfo
 from hipgraph.reference import evaluate
+from hipgraph.reference.numbers import convert, limits
 from hipgraph.testing.rivals import Rivals
 
 Array = NDArray[Any]
@@ -25,13 +26,24 @@ _limits: Any = ml_dtypes.finfo  # NumPy's own does not know bfloat16
 _ARITHMETIC_ULPS = 4  # what GPUs allow their float32 functions
 _STORAGE_ULPS = 2  # both sides round, and an engine may also round what it has folded
 _EXACT_MODES = {"ABS", "NEG", "CEIL", "FLOOR", "IDENTITY", "GEN_INDEX", "BINARY_SELECT", "MAX", "MIN"}
-_CONTRACTIONS = (ops.ConvolutionFwd, ops.Matmul)
+_CONTRACTIONS = (
+    ops.ConvolutionFwd,
+    ops.ConvolutionBwd,
+    ops.ConvolutionWrw,
+    ops.Matmul,
+    ops.MoeGroupedMatmul,
+    ops.MoeGroupedMatmulBwd,
+)
+_ROUTING = {"first_token_offset", "token_index", "token_ks"}
+_WEIGHTED_SUMS = {"o", "dq", "dk", "dv"}  # attention's results whose weights a device rounds to 16 bits
 # Moving a whole input up, and then down, finds the most that these can change.
 _MONOTONE = (
     ops.Pointwise,
     ops.Quantize,
     ops.Dequantize,
+    ops.BlockScaleDequantize,
     ops.ResampleFwd,
+    ops.ResampleBwd,
     ops.BatchnormInference,
     ops.BatchnormInferenceVarianceExt,
 )
@@ -50,18 +62,40 @@ class Expected(NamedTuple):
 def expect(node: NodeInfo, inputs: Mapping[str, Expected]) -> dict[str, Expected]:
     """The reference's results by port, with their tolerances."""
     values = evaluate(node, {port: given.value for port, given in inputs.items()})
+    coarse = {port: t for port, t in node.outputs.items() if _is_coarse(t.data_type)}
+    if coarse and not isinstance(node.op, ops.BlockScaleQuantize):
+        wide = DataType.DOUBLE if node.compute_data_type is DataType.DOUBLE else DataType.FLOAT
+        outputs = {**node.outputs, **{port: replace(t, data_type=wide) for port, t in coarse.items()}}
+        results = expect(replace(node, outputs=outputs), inputs)
+        return results | {port: _stepped(node, port, values[port], results[port]) for port in coarse}
     with np.errstate(all="ignore"):
         squares = dict(_inherited(node, _with_operand_rounding(node, inputs)))
         results = {}
         for port, value in values.items():
-            square = squares.get(port, 0) + _rounding(node, node.outputs[port].data_type, value) ** 2
+            square = squares.get(port, 0) + _rounding(node, port, value) ** 2
             results[port] = Expected(value, np.sqrt(_finite(square)))
         if isinstance(node.op, ops.ResampleFwd) and "index" in results:
             rivals = Rivals.find(node.op, *inputs["x"][:2], *results["y"][:2])
             results["index"] = Expected(values["index"], rivals.contested * float(rivals.names.max()), rivals)
-        if isinstance(node.op, ops.MaxUnpool) and (contest := inputs["index"].rivals):
-            results["y"] = Expected(values["y"], results["y"].tolerance + _contested_cells(node, inputs["x"], contest))
+        if isinstance(node.op, ops.MaxUnpool | ops.ResampleBwd) and "index" in inputs and inputs["index"].rivals:
+            (port,), cells = results, _contested_cells(node, inputs[node.op.inputs[0]], inputs["index"].rivals)
+            results[port] = Expected(values[port], results[port].tolerance + cells)
     return results
+
+
+def _is_coarse(data_type: DataType) -> bool:
+    return data_type.is_float and data_type.itemsize == 1
+
+
+def _stepped(node: NodeInfo, port: str, value: Array, wide: Expected) -> Expected:
+    """A float of 8 bits or fewer may be out only if an allowed wide result rounds elsewhere. Two ulps would pass anything."""
+    tensor = node.outputs[port]
+    with np.errstate(all="ignore"):
+        ends = [convert(_wide(wide.value) + sign * wide.tolerance, tensor.data_type) for sign in (-1, 1)]
+        tolerance = np.maximum(*(np.abs(_finite(_wide(end) - _wide(value))) for end in ends))
+        if tensor.is_virtual and not _is_exact(node):  # an engine may keep it wide
+            tolerance = np.maximum(tolerance, np.abs(_finite(_wide(wide.value) - _wide(value))) + wide.tolerance)
+    return Expected(value, tolerance)
 
 
 def _is_exact(node: NodeInfo) -> bool:
@@ -77,35 +111,63 @@ def _is_exact(node: NodeInfo) -> bool:
     return node.op.moves_data or not node.compute_data_type.is_float
 
 
-def _rounding(node: NodeInfo, data_type: DataType, value: Array) -> Array:
+def _rounding(node: NodeInfo, port: str, value: Array) -> Array:
     """The error of computing a result from exact inputs, and of storing it."""
-    is_exact = _is_exact(node)
+    is_exact, data_type = _is_exact(node), node.outputs[port].data_type
     sources = {t.data_type for t in node.inputs.values() if t.data_type.is_float} or {node.compute_data_type}
     is_copy = is_exact and sources == {data_type} and _epsilon(node.compute_data_type) <= _epsilon(data_type)
-    if is_copy or not data_type.is_float:
+    if is_copy or not data_type.is_float or _is_coarse(data_type) or port == "rng_dump":
         return np.zeros(())
     size = np.abs(_finite(value))
     error = _STORAGE_ULPS * _epsilon(data_type) * size
     if not is_exact:
         # The typical size counts too, since a small result may be the difference of larger numbers.
         error += (
-            _ARITHMETIC_ULPS * _epsilon(node.compute_data_type) * math.sqrt(_length(node)) * (size + _typical(size))
+            _ARITHMETIC_ULPS
+            * _epsilon(node.compute_data_type)
+            * math.sqrt(_length(node, port))
+            * (size + _typical(size))
         )
+    if isinstance(node.op, ops.Sdpa | ops.SdpaBackward) and port in _WEIGHTED_SUMS:
+        # A row's elements share their weights, so its size tells how large the terms are.
+        terms = np.maximum(np.sqrt(np.mean(size**2, -1, keepdims=True)), _typical(size))
+        error += _STORAGE_ULPS * _weight_epsilon(node) * terms
     return np.asarray(error + float(_limits(data_type.numpy).smallest_subnormal) * (not is_exact or size > 0))
 
 
-def _length(node: NodeInfo) -> int:
+def _weight_epsilon(node: NodeInfo) -> float:
+    return min(max(_epsilon(node.inputs[port].data_type) for port in "qkv"), _epsilon(DataType.BFLOAT16))
+
+
+def _length(node: NodeInfo, port: str) -> int:
     """How many terms go into an element."""
     match node.op:
         case ops.ConvolutionFwd():
             return math.prod(node.inputs["w"].dim[1:])
+        case ops.ConvolutionBwd():
+            return math.prod(node.inputs["w"].dim) // node.outputs["dx"].dim[1]
+        case ops.ConvolutionWrw():
+            return math.prod(node.inputs["dy"].dim) // node.inputs["dy"].dim[1]
+        case ops.MoeGroupedMatmul():
+            return node.inputs["token"].dim[2]
+        case ops.MoeGroupedMatmulBwd():
+            return node.inputs["token"].dim[1]
+        case ops.Sdpa(max_seq_len_kv=keys):
+            return node.inputs["q"].dim[3] + (keys or node.inputs["k"].dim[2])
+        case ops.SdpaBackward():
+            rows = math.prod(node.inputs["q"].dim[:3]) * node.inputs["k"].dim[2]
+            return node.inputs["q"].dim[3] + rows // math.prod(node.outputs[port].dim[: None if port == "dbias" else 3])
+        case ops.Batchnorm() | ops.BatchnormBackward():
+            return math.prod(node.inputs["x"].dim) // node.inputs["x"].dim[1]
+        case ops.LayernormBackward() | ops.RMSNormBackward() if port != "dx":
+            return math.prod(node.inputs["x"].dim) // math.prod(node.inputs["scale"].dim)
         case ops.Matmul():
             return node.inputs["a"].dim[-1]
-        case ops.ResampleFwd(window=window):
+        case ops.ResampleFwd(window=window) | ops.ResampleBwd(window=window):
             return math.prod(window)
         case ops.Reduction():
             return math.prod(node.inputs["in"].dim) // math.prod(node.outputs["out"].dim)
-        case ops.Layernorm():
+        case ops.Layernorm() | ops.LayernormBackward() | ops.RMSNorm() | ops.RMSNormBackward():
             return math.prod(node.inputs["scale"].dim)
         case ops.Softmax(axis=axis):
             return node.inputs["x"].dim[axis]
@@ -114,15 +176,21 @@ def _length(node: NodeInfo) -> int:
 
 def _with_operand_rounding(node: NodeInfo, inputs: Mapping[str, Expected]) -> Mapping[str, Expected]:
     """Inexact arithmetic acts like an error in its first operand. That covers cancellation and steep functions."""
-    port = next(iter(node.op.inputs))
-    data_type, (value, tolerance, _) = node.inputs[port].data_type, inputs[port]
-    if _is_exact(node) or not data_type.is_float:
+    if _is_exact(node):
         return inputs
-    relative = _ARITHMETIC_ULPS * _epsilon(node.compute_data_type)
-    may_be_constant = any(t.data is not None or t.is_virtual for t in node.inputs.values())
-    if isinstance(node.op, _CONTRACTIONS) and may_be_constant:  # folding a scale into weights rounds them again
-        relative = max(relative, _STORAGE_ULPS * _epsilon(data_type))
-    return {**inputs, port: Expected(value, np.hypot(tolerance, relative * _finite(value)))}
+    loosened = dict(inputs)
+    may_fold = isinstance(node.op, _CONTRACTIONS) and any(
+        t.data is not None or t.is_virtual for t in node.inputs.values()
+    )
+    # Attention's gradient subtracts one sum from another, and only an error in o parts them.
+    for port in ("q", "o") if isinstance(node.op, ops.SdpaBackward) else node.op.inputs[:1]:
+        data_type, (value, tolerance, _) = node.inputs[port].data_type, inputs[port]
+        relative = _ARITHMETIC_ULPS * _epsilon(node.compute_data_type)
+        if may_fold and not _is_coarse(data_type):  # folding a scale into weights rounds them again
+            relative = max(relative, _STORAGE_ULPS * _epsilon(data_type))
+        if data_type.is_float:
+            loosened[port] = Expected(value, np.hypot(tolerance, relative * _finite(value)))
+    return loosened
 
 
 def _inherited(node: NodeInfo, inputs: Mapping[str, Expected]) -> Iterator[tuple[str, Array]]:
@@ -137,11 +205,11 @@ def _inherited(node: NodeInfo, inputs: Mapping[str, Expected]) -> Iterator[tuple
         port: given.value.astype(np.float64) if node.inputs[port].data_type.is_float else given.value
         for port, given in inputs.items()
     }
-    if isinstance(node.op, _CONTRACTIONS):
+    if isinstance(node.op, _CONTRACTIONS) and _ROUTING.isdisjoint(loose):
         output = node.op.outputs[0]
         wide = replace(wide, compute_data_type=DataType.DOUBLE)
         wide = replace(wide, outputs={output: replace(node.outputs[output], data_type=DataType.DOUBLE)})
-        squares = {port: _finite(value) ** 2 for port, value in values.items()}
+        squares = {port: value if port in _ROUTING else _finite(value) ** 2 for port, value in values.items()}
         parts = ({**squares, port: np.broadcast_to(t**2, squares[port].shape)} for port, t in loose.items())
         square = sum(evaluate(wide, part)[output] for part in parts)
         yield output, np.asarray(square if node.outputs[output].data_type.is_float else np.ceil(np.sqrt(square)) ** 2)
@@ -165,13 +233,14 @@ def _inherited(node: NodeInfo, inputs: Mapping[str, Expected]) -> Iterator[tuple
 
 
 def _contested_cells(node: NodeInfo, x: Expected, rivals: Rivals) -> Array:
-    """An unpool may put its value in any cell that could have won the pool, or leave that cell to another."""
+    """An unpool or a pool's gradient may put its value in any cell that could have won, or leave that to another."""
     wide, size = _in_doubles(node), 2 * (np.abs(_finite(x.value)) + x.tolerance)
-    wide = replace(wide, outputs={"y": replace(node.outputs["y"], data_type=DataType.DOUBLE)})
+    source, result = node.op.inputs[0], node.op.outputs[0]
+    wide = replace(wide, outputs={result: replace(node.outputs[result], data_type=DataType.DOUBLE)})
     cells = np.zeros(())
     for name, could_win in zip(rivals.names, rivals.could_win, strict=True):
-        ports = {"x": size * (could_win & rivals.contested), "index": np.broadcast_to(name, size.shape)}
-        cells = np.maximum(cells, evaluate(wide, ports)["y"])
+        ports = {source: size * (could_win & rivals.contested), "index": np.broadcast_to(name, size.shape)}
+        cells = (np.maximum if node.op.moves_data else np.add)(cells, evaluate(wide, ports)[result])
     return cells
 
 
@@ -181,6 +250,8 @@ def _in_doubles(node: NodeInfo) -> NodeInfo:
         {port: replace(t, data_type=DataType.DOUBLE) if t.data_type.is_float else t for port, t in side.items()}
         for side in (node.inputs, node.outputs)
     )
+    if isinstance(node.op, ops.BlockScaleQuantize):  # its types are part of its meaning
+        outputs = dict(node.outputs)
     compute = DataType.DOUBLE if node.compute_data_type.is_float else node.compute_data_type
     return replace(node, inputs=inputs, outputs=outputs, compute_data_type=compute)
 
@@ -188,8 +259,8 @@ def _in_doubles(node: NodeInfo) -> NodeInfo:
 def _nudged(value: Array, step: Array) -> Array:
     if value.dtype.kind == "f":
         return np.asarray(value + step)
-    low, high = (0, 1) if value.dtype.kind == "b" else (np.iinfo(value.dtype).min, np.iinfo(value.dtype).max)
-    return np.where(step == 0, value, np.clip(value + np.round(step), low, high).astype(value.dtype))
+    low, high = (0, 1) if value.dtype.kind == "b" else limits(DataType.parse(value.dtype))
+    return np.where(step == 0, value, np.clip(_wide(value) + np.round(step), low, high).astype(value.dtype))
 
 
 def _epsilon(data_type: DataType) -> float:

@@ -1,14 +1,12 @@
 """`run --check` passes what is right, and fails what is wrong."""
 
-import json
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import hipgraph as hg
-from hipgraph import ops
-from hipgraph.plugin import Step, hookimpl
+from hipgraph.plugin import SMALL_TYPES, Step, hookimpl
 from hipgraph.reference import evaluate
 from hipgraph.reference.engine import NumpyEngine
 from hipgraph.runtime.discovery import provider_registered
@@ -52,20 +50,12 @@ def save_block(data_type="float32"):
     return "block.json"
 
 
-def test_hipdnn_samples_pass_or_are_refused_by_node_type(cli, engine, test_data):
-    known = {f"{name}Attributes" for name in ops.__all__} | {"BatchnormInferenceAttributesVarianceExt"}
-    passed = 0
-    for path in sorted((test_data / "hipdnn" / "graphs").glob("*.json")):
-        unknown = {node["type"] for node in json.loads(path.read_bytes())["nodes"]} - known
-        outcome = cli("run", path, "--engine", engine, "--check")
-        if unknown:
-            assert outcome.code == 2, path
-            assert any(f"does not support nodes of type {name}" in outcome.err for name in unknown), outcome.err
-        else:
-            assert outcome.code == 0, f"{path}\n{outcome.out}{outcome.err}"
-            assert f"ran on {engine}" in outcome.out
-            passed += "check against numpy: passed" in outcome.out
-    assert passed
+def test_every_hipdnn_sample_passes(cli, engine, test_data):
+    paths = sorted((test_data / "hipdnn" / "graphs").glob("*.json"))
+    outcomes = {path.name: cli("run", path, "--engine", engine, "--check") for path in paths}
+    assert outcomes
+    assert {name: outcome for name, outcome in outcomes.items() if outcome.code} == {}
+    assert all(f"ran on {engine}" in o.out and "check against numpy: passed" in o.out for o in outcomes.values())
 
 
 @pytest.mark.parametrize("data_type", ["float32", "float16", "bfloat16"])
@@ -112,3 +102,20 @@ def test_a_fault_that_needs_a_virtual_tensor_is_put_down_to_fusion(cli):
         outcome = cli("run", save_block(), "--engine=faulty", "--check")
     assert outcome.code == 1
     assert "the fault is in how they are fused" in outcome.out
+
+
+@pytest.mark.parametrize("data_type", sorted(SMALL_TYPES, key=str), ids=str)
+def test_small_types_go_through_dumps_and_archives(cli, data_type):
+    g = hg.Graph()
+    g.transpose(g.tensor((2, 3), None, data_type, name="x")).set_output().set_name("y")
+    g.save("small.json")
+    codes = np.float32([[1, 2, 4], [4, 1, 1]]).astype(data_type.numpy).view(np.uint8)
+    codes.tofile("x.raw")
+    np.save("y.npy", codes.T)
+    assert cli("run", "small.json", "--engine=numpy", "--check").code == 0
+    outcome = cli("run", "small.json", "--engine=numpy", "--input=x=x.raw", "--expect=y=y.npy", "--outputs=out.npz")
+    assert (outcome.code, "from 1 to 4" in outcome.out) == (0, True), outcome
+    with np.load("out.npz") as saved:
+        assert saved["y"].view(np.uint8).tolist() == codes.T.tolist()
+        np.savez("in.npz", x=saved["y"].T)
+    assert cli("run", "small.json", "--engine=numpy", "--inputs=in.npz", "--expect=y=y.npy").code == 0

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
-from hipgraph.plugin import ArrayForm, ArrayKind, Memory, Stream, TensorInfo, layout
+from hipgraph.plugin import SMALL_TYPES, ArrayForm, ArrayKind, Memory, Stream, TensorInfo, layout
 
 
 @cache
@@ -33,7 +33,8 @@ class CupyArrays(ArrayKind):
                 memory = cupy.cuda.alloc(tensor.nbytes)
         if min(tensor.stride) < 0:
             memory += layout.origin(tensor.shape) * size
-        return cupy.ndarray(tensor.dim, tensor.data_type.numpy, memory, [stride * size for stride in tensor.stride])
+        dtype = "uint8" if tensor.data_type in SMALL_TYPES else tensor.data_type.numpy
+        return cupy.ndarray(tensor.dim, dtype, memory, [stride * size for stride in tensor.stride])
 
     def current_stream(self, array: Any) -> Stream:
         return sys.modules["cupy"].cuda.get_current_stream(array.data.device_id).ptr
