@@ -8,6 +8,7 @@ from hipgraph.compiler.ir import Stage
 from hipgraph.compiler.kernel import Kernel
 from hipgraph.compiler.lowering import RULES, lower
 from hipgraph.compiler.passes.chain import Chain
+from hipgraph.compiler.passes.compensate import compensate
 from hipgraph.compiler.passes.contraction import Contraction
 from hipgraph.compiler.passes.flatten import flatten
 from hipgraph.compiler.passes.fold import fold_constants
@@ -38,7 +39,7 @@ def fused_stages(part: GraphView, target: Target) -> list[Stage]:
     """The part as one stage for each kernel, in order."""
     stages = fold_constants(prune(lower(part, target)))
     stages = split_reductions(inline_maps(stages), target)
-    return [flatten(stage) for stage in prune(join_stages(stages))]
+    return [flatten(compensate(stage, target)) for stage in prune(join_stages(stages))]
 
 
 def c_kernel(stage: Stage, target: Target, dialect: Dialect) -> Kernel:

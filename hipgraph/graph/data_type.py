@@ -36,7 +36,7 @@ class DataType(Choice):
         """Accepts hipDNN's names ("half"), NumPy's ("float16"), and NumPy or PyTorch dtypes."""
         if isinstance(choice, DataType):
             return choice
-        name = np.dtype(choice).name if isinstance(choice, type) else str(choice)
+        name = {float: "double", int: "int64"}.get(choice, choice.__name__) if isinstance(choice, type) else str(choice)
         found = _BY_NAME.get(name.lower().removeprefix("torch."))
         if found is None:
             names = ", ".join(str(member) for member in cls)

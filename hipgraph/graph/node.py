@@ -61,6 +61,10 @@ class Op:
         """This op as engines see it, with every attribute that may be left unset filled in."""
         return self
 
+    def pinned(self, node: Node) -> Self:
+        """This op with the attributes filled in that it reads from declared dims, which an override would change."""
+        return self
+
     def obstacle(self, node: Node) -> str | None:
         """Why no engine may build this valid node, if there is a reason."""
         return None

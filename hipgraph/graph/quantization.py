@@ -30,8 +30,8 @@ class Quantization:
             raise InvalidGraphError(f"Quantization: zero_point must be an integer, got {zero_point!r}")
         if axis is None and scales.size > 1:
             raise InvalidGraphError(f"Quantization: {scales.size} scales need an axis=")
-        if not isinstance(axis, int | None):
+        if not isinstance(axis, int | np.integer | None):
             raise InvalidGraphError(f"Quantization: axis must be an integer, got {axis!r}")
         object.__setattr__(self, "scale", tuple(scales.tolist()))
         object.__setattr__(self, "zero_point", tuple(zeros.tolist()))
-        object.__setattr__(self, "axis", axis)
+        object.__setattr__(self, "axis", None if axis is None else int(axis))

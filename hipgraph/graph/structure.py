@@ -1,6 +1,7 @@
 """A graph's tensors, nodes and settings. Ops, files and building are layered on top."""
 
 import itertools
+from collections import deque
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -13,7 +14,7 @@ from hipgraph.errors import InvalidGraphError
 from hipgraph.graph import validation
 from hipgraph.graph.data_type import DataType
 from hipgraph.graph.engine_id import parse_engine_id
-from hipgraph.graph.node import Node, Op
+from hipgraph.graph.node import Node, Op, not_set
 from hipgraph.graph.quantization import Quantization
 from hipgraph.graph.tensor import Scalar, Tensor, integer, text
 
@@ -163,6 +164,8 @@ class GraphStructure:
         for port, dim in outputs.items() if isinstance(outputs, Mapping) else ():
             results[port].declared.dim = dim
         node = Node(op, operands, results, name, _optional_type(compute_data_type))
+        if missing := [port for port in op.inputs if port not in operands and port not in op.optional]:
+            raise not_set(f"{node}: tensor {missing[0]} is missing")
         if all(t.dim for t in operands.values()):
             for tensor in operands.values():
                 validation.check_layout(tensor)
@@ -188,16 +191,23 @@ class GraphStructure:
             tensor.producer = node
 
     def tensor_edited(self, tensor: Tensor) -> None:
-        """Keeps what was inferred for `tensor` in step with what was just set on it."""
+        """Keeps what was inferred, here and downstream, in step with what was just set on `tensor`."""
         self.changed()
         if tensor.producer is None:
             validation.infer_input(tensor, self.defaults)
-            return
-        with suppress(InvalidGraphError):
-            for source in tensor.producer.inputs.values():
-                validation.check_layout(source)
-            validation.infer_shapes(tensor.producer)
-        self._infer_early(tensor.producer)
+        stale = deque([tensor.producer, *tensor.consumers] if tensor.producer else tensor.consumers)
+        for _ in range(4 * len(self.nodes)):  # a cycle, which only a file can hold, might never settle
+            if not stale:
+                break
+            node = stale.popleft()
+            before = [replace(result.inferred) for result in node.outputs.values()]
+            with suppress(InvalidGraphError):
+                for source in node.inputs.values():
+                    validation.check_layout(source)
+                validation.infer_shapes(node)
+            self._infer_early(node)
+            for result, form in zip(node.outputs.values(), before, strict=True):
+                stale.extend(result.consumers if result.inferred != form else ())
 
     def _infer_early(self, node: Node) -> None:
         # Types may be set after nodes are added, so only validate() reports their faults.

@@ -33,7 +33,7 @@ def integer(what: str, value: Any) -> int:
 
 
 def integers(what: str, values: Any) -> Dims:
-    if not isinstance(values, Iterable):
+    if not np.iterable(values):
         raise InvalidGraphError(f"{what} must be a sequence of integers, got {values!r}")
     return tuple(integer(f"each entry of {what}", value) for value in values)
 
@@ -98,11 +98,13 @@ class Tensor:
 
     def set_name(self, name: str) -> Self:
         self.name = text("a name", name)
-        return self._edited()
+        self.graph.changed()
+        return self
 
     def set_uid(self, uid: int) -> Self:
         self.uid = integer("a uid", uid)
-        return self._edited()
+        self.graph.changed()
+        return self
 
     def set_dim(self, dim: Iterable[int]) -> Self:
         self.declared.dim = integers("dim", dim)

@@ -157,6 +157,8 @@ def _check_tensor(tensor: Tensor) -> None:
         problem = f"alignment must be at least 1, got {tensor.alignment}"
     elif tensor.is_pass_by_value and (tensor.is_virtual or tensor.producer):
         problem = "a scalar passed by value cannot be virtual or a node's result"
+    elif tensor.is_pass_by_value and tensor.data is not None:
+        problem = "a constant cannot be passed by value"
     elif tensor.is_pass_by_value and max(tensor.dim) > 1:
         problem = f"a scalar passed by value has one element, but its dims are {tensor.dim}"
     elif tensor.data is not None and (tensor.data.shape, tensor.data.dtype) != (tensor.dim, data_type.numpy):

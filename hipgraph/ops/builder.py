@@ -40,7 +40,7 @@ class Builder(GraphStructure):
 
 def per_axis(what: str, value: PerAxis, count: int) -> Dims:
     """One integer stands for every spatial axis."""
-    return integers(what, value) if isinstance(value, Iterable) else (integer(what, value),) * count
+    return integers(what, value) if np.iterable(value) else (integer(what, value),) * count
 
 
 def paddings(padding: PerAxis, pre: PerAxis | None, post: PerAxis | None, count: int) -> tuple[Dims, Dims]:
@@ -54,7 +54,7 @@ def float32(what: str, value: object) -> float | None:
     """Files hold settings as float32. Rounding here makes a graph and its saved copy agree."""
     if value is None:
         return None
-    if not isinstance(value, int | float | np.number):
+    if not isinstance(value, int | float | np.number) or (isinstance(value, int) and abs(value) >= 2**1023):
         raise InvalidGraphError(f"{what} must be a number, got {value!r}")
     with np.errstate(over="ignore"):
         return float(np.float32(value))

@@ -48,8 +48,15 @@ class Normalization(Op):
 class RowNorm(Normalization):
     """Normalizes the last axes of x, which the scale covers."""
 
+    normalized_dim_count: int = 0  # 0 derives it from the scale
+
     def axis_count(self, node: Node) -> int:
         raise NotImplementedError
+
+    def settled(self, node: Node) -> Self:
+        return replace(self, normalized_dim_count=self.axis_count(node))
+
+    pinned = settled
 
     def shapes(self, node: Node) -> dict[str, Shape]:
         x, scale, count = node.inputs["x"], node.inputs["scale"], self.axis_count(node)
@@ -76,16 +83,11 @@ class RowNorm(Normalization):
 
 @dataclass(frozen=True)
 class LayerStatistics(RowNorm):
-    normalized_dim_count: int = 0  # 0 derives it from the scale
-
     def axis_count(self, node: Node) -> int:
         scale = node.inputs["scale"].dim
         if self.normalized_dim_count > 0 or len(scale) < len(node.inputs["x"].dim):
             return self.normalized_dim_count if self.normalized_dim_count > 0 else len(scale)
         return len(scale) - next((axis for axis, d in enumerate(scale) if d != 1), len(scale) - 1)
-
-    def settled(self, node: Node) -> Self:
-        return replace(self, normalized_dim_count=self.axis_count(node))
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,7 @@ class LayernormBackward(LayerStatistics):
 
 @dataclass(frozen=True)
 class RootMeanSquare(RowNorm):
-    normalized_dim_count: int = 0  # files have no such field: there the scale's dims say it
+    """Files have no field for its normalized_dim_count: there the scale's dims say it."""
 
     def axis_count(self, node: Node) -> int:
         x, scale = node.inputs["x"].dim, node.inputs["scale"].dim
@@ -122,9 +124,6 @@ class RootMeanSquare(RowNorm):
             raise InvalidGraphError(f"x {x} and scale {scale} need the same rank, at least 2")
         count = next((n for n in range(1, len(x)) if x[-n] != scale[-n]), len(x)) - 1
         return self.normalized_dim_count or max(count, 1)
-
-    def settled(self, node: Node) -> Self:
-        return replace(self, normalized_dim_count=self.axis_count(node))
 
 
 @dataclass(frozen=True)

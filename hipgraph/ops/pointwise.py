@@ -4,6 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self, Unpack
 
+import ml_dtypes
+import numpy as np
+
 from hipgraph.errors import InvalidGraphError
 from hipgraph.graph import layout
 from hipgraph.graph.choice import Choice
@@ -153,7 +156,15 @@ class Pointwise(Op):
         return [tensor for port, tensor in node.inputs.items() if port != "in_2"]  # which is a mask
 
     def result_type(self, node: Node) -> DataType:
-        return DataType.BOOLEAN if self.mode.is_predicate else super().result_type(node)
+        if self.mode.is_predicate:
+            return DataType.BOOLEAN
+        result = super().result_type(node)
+        numbers = [tensor.value for tensor in self.operands(node) if tensor.value is not None]
+        # A number that the integer type cannot hold widens it, since wrapping would be a silent surprise.
+        holders = (
+            t for t in (result, DataType.INT32, DataType.INT64) if _holds(t, numbers) and t.itemsize >= result.itemsize
+        )
+        return next(holders) if result.is_integer else result
 
     def settled(self, node: Node) -> Self:
         is_index = self.mode is PointwiseMode.GEN_INDEX
@@ -168,12 +179,26 @@ class Pointwise(Op):
         )
 
 
+def _holds(data_type: DataType, numbers: list[float]) -> bool:
+    limits = ml_dtypes.iinfo(data_type.numpy)
+    return all(limits.min <= number <= limits.max for number in numbers)
+
+
 def broadcast(dims: list[Dims]) -> Dims:
     rank = max(map(len, dims))
     columns = [set(column) - {1} for column in zip(*((1,) * (rank - len(d)) + d for d in dims), strict=True)]
     if any(len(sizes) > 1 for sizes in columns):
         raise InvalidGraphError(f"dims {' and '.join(map(str, dims))} do not broadcast")
     return tuple(max(sizes, default=1) for sizes in columns)
+
+
+def _comparable(operand: Operand, other: Operand | None) -> Operand:
+    """A Python float is rounded to the 16-bit type that it is compared with, as in NumPy."""
+    data_type = other.data_type if isinstance(other, Tensor) else None
+    if type(operand) is not float or not data_type or data_type.itemsize != 2:
+        return operand
+    with np.errstate(over="ignore"):
+        return float(np.array(operand).astype(data_type.numpy))
 
 
 def _unary(mode: str) -> Callable[..., Tensor]:
@@ -221,6 +246,8 @@ class PointwiseBuilder(MovementBuilder):
         for setting, family in _SETTINGS.items():
             if getattr(op, setting) is not None and not op.mode.name.startswith(family):
                 raise InvalidGraphError(f"pointwise: {setting} does not apply to {op.mode}")
+        if op.mode.is_predicate:
+            a, b = _comparable(a, b), b and _comparable(b, a)
         return self.apply(op, {"in_0": a, "in_1": b, "in_2": c}, **options)
 
     def relu(

@@ -18,6 +18,7 @@ from hipgraph.ops.builder import Builder, NodeOptions
 from hipgraph.ops.rules import checked_axis
 
 _STORAGE_TYPES = (DataType.UINT8, DataType.INT8, DataType.INT32)
+_UNQUANTIZED = "::REAL"  # ends the name of what an op writes in place of a quantized tensor
 _INSERTED = "::DEQUANTIZE"  # ends the name of a node that readers share; the user's own are the user's to edit
 
 
@@ -101,15 +102,16 @@ class QuantizationBuilder(Builder):
         """Puts a quantize node before `tensor`, if it is a result, and a dequantize node before its readers."""
         if tensor.quantization:
             raise InvalidGraphError(f"tensor {tensor} is already quantized")
-        stored = tensor.declared.data_type if data_type is None else DataType.parse(data_type)
-        if stored is None and tensor.producer:
+        own = tensor.declared.data_type
+        stored = own if data_type is None else DataType.parse(data_type)
+        if tensor.producer and data_type is None and own not in _STORAGE_TYPES:
             stored = DataType.UINT8
         op = Quantize(_checked(quantization))
         if stored:
             op.check_storage(stored)
         if source := tensor.producer:
-            real = Tensor(self, f"{tensor.name}::REAL", is_virtual=True, producer=source)
-            real.declared = Form(tensor.declared.dim)
+            real = Tensor(self, tensor.name + _UNQUANTIZED, is_virtual=True, producer=source)
+            real.declared = Form(tensor.declared.dim, (), None if own is stored else own)  # a cast still rounds
             real.inferred = replace(tensor.inferred)
             source.outputs = {port: real if t is tensor else t for port, t in source.outputs.items()}
             self.tensors.append(real)
@@ -123,6 +125,14 @@ class QuantizationBuilder(Builder):
                 tensor.consumers.remove(node)
                 real.consumers.append(node)
         self.changed()
+
+    def tensor_edited(self, tensor: Tensor) -> None:
+        """Dims that are set on a quantized result are meant for the op that makes it."""
+        if tensor.quantization and tensor.producer and tensor.declared.dim:
+            real = tensor.producer.inputs["x"]
+            if real.name.endswith(_UNQUANTIZED):
+                real.set_dim(tensor.declared.dim)
+        super().tensor_edited(tensor)
 
     def _real(self, tensor: Tensor) -> Tensor:
         """`tensor` as real numbers."""

@@ -60,6 +60,8 @@ class Reduction(Op):
             raise InvalidGraphError(f"the result {y} reduces no axis of the input")
         return replace(self, axes=tuple(axis for axis, kept in enumerate(y) if kept == 1))
 
+    pinned = settled
+
     def shapes(self, node: Node) -> dict[str, Shape]:
         required("mode", self.mode)
         x, axes = node.inputs["in"], self.settled(node).axes or ()

@@ -275,7 +275,7 @@ class ResampleBuilder(Builder):
         `output_dim` gives the result's dims, whole or spatial only.
         """
         geometry = self._geometry(x, window, stride, padding, pre_padding, post_padding)
-        plane = _plane(x, output_dim)
+        plane = _plane(self.operand(x), output_dim)
         op = MaxUnpool(*geometry, None if index_mode is None else IndexMode.parse(index_mode), plane)
         return self.apply(op, {"x": x, "index": index}, **options)
 
@@ -295,6 +295,7 @@ class ResampleBuilder(Builder):
         **options: Unpack[NodeOptions],
     ) -> Tensor:
         """The gradient of a pool's input. `output_dim` gives that input's dims, whole or spatial only."""
+        dy = self.operand(dy)
         geometry = self._geometry(dy, window, stride, padding, pre_padding, post_padding)
         pool = None if index is None else _pool_behind(self.operand(index))[0]
         counted = IndexMode.parse(index_mode or (pool.index_mode if pool else IndexMode.FLAT))

@@ -158,3 +158,25 @@ def random_graph(g, seed):
     for tensor in grower.tensors[1:]:
         if not tensor.consumers or g.rng.random() < 0.15:
             g.out(tensor, form=g.pick([None, None, "channels_last", "gaps"]))
+
+
+@case
+def views_into_masked_loads(g):
+    """A narrow view under a mask simplifies to its load, which must not be given its strides twice."""
+    index = g.whole((5,), -2, 9, "int32")
+    g.out(g.gather(g.cast(g.draw((8,), "float16", "gaps"), "half"), index))
+    g.out(g.gather(g.reshape(g.draw((8,), "uint8", "reversed"), [8]), index))
+    g.out(g.max_pool(g.reshape(g.draw((1, 4, 4), "uint8"), [1, 1, 4, 4]), 3, 1, 1))
+
+
+@case
+def chain_of_views(g):
+    x = g.draw((6, 35))
+    for step in range(40):
+        x = g.transpose(g.reshape(x, [(6, 35), (10, 21), (14, 15)][step % 3]))
+    g.out(x)
+
+
+@case
+def scatter_into_one_cell(g):
+    g.out(g.max_unpool(g.draw((2, 3, 4, 4)), g.whole((2, 3, 4, 4), -1, 1, "int32"), 1, output_dim=1))

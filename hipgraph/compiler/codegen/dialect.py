@@ -35,4 +35,4 @@ class Dialect:
     shuffle_width: int = 1
     takes_offsets: bool = False  # each pointer is followed by a 64-bit byte offset, since handles have none
     native_vectors: bool = False  # OpenCL's vector types, for CPUs
-    scalar_only: frozenset[str] = frozenset()  # operations to apply to a native vector one lane at a time
+    scalar_only: frozenset[str] = frozenset()  # unary operations to apply to a native vector one lane at a time

@@ -29,9 +29,10 @@ class NativeWriter(Writer):
             self.value(store.mask),
         )
         self.line(f"{self.storage_name(data_type)} {lanes}[{self.width}]; vstore{self.width}({value}, 0, {lanes});")
-        self.line(
-            f'if ({guard}) {{ _Pragma("nounroll") for (int l = 0; l < {self.width}; ++l) {target} = {lanes}[l]; }}'
-        )
+        self.line(f"if ({guard}) {{ {self._lane_loop(f'{target} = {lanes}[l];')} }}")
+
+    def _lane_loop(self, statement: str) -> str:
+        return f'_Pragma("nounroll") for (int l = 0; l < {self.width}; ++l) {statement}'
 
     def _progression(self, index: Expr) -> tuple[Expr, int]:
         """Lane 0 of an index and the step from lane to lane. The step is 0 if there is no fixed one."""
@@ -78,8 +79,10 @@ class NativeWriter(Writer):
         if not self.is_vector(expr):
             return super()._operation(expr, template, args)
         if expr.op in self.dialect.scalar_only:
-            lanes = (template.format(*(self._element(f"({arg})", n) for arg in args)) for n in range(self.width))
-            return self._joined(list(lanes), expr.type)
+            lanes, width = self.fresh("t"), self.width
+            self.line(f"{self.type_name(expr.type)} {lanes}[{width}]; vstore{width}({args[0]}, 0, {lanes});")
+            self.line(self._lane_loop(f"{lanes}[l] = {template.format(f'{lanes}[l]')};"))
+            return f"vload{width}(0, {lanes})"
         # Comparing and selecting use masks as wide as the values.
         mask_type = {Type.F64: "long", Type.I64: "long", Type.INDEX: INDEX}.get(expr.args[-1].type)
         if expr.op == "select":

@@ -162,13 +162,20 @@ def _map_schedule(
     points, wanted = ir.points(stage.outer) // width, 1024 * target.cores
     largest_team = 1 if length < 2 * SHORTEST_ROW or stage.nested_reductions else min(_power_of_two(length / 8), 32)
     spare = points * (largest_team if length >= 32 * SHORTEST_ROW else 1) * 4 // wanted
-    tiles = _register_tiles(contraction, vector, width, min(32 // width, 8, max(1, spare)), 1)
-    if not stage.reductions and not stage.inner and points > 4 * wanted:
-        tiles = _sharing_tile(stage, vector, moves)
+    tiles = _register_tiles(
+        contraction, vector, width, min(36 // width, 9 if length >= 32 * SHORTEST_ROW else 8, max(1, spare)), 1
+    )
+    fastest = vector
+    if not stage.reductions and not stage.inner and vector is not None:
+        if width > 1 and (across := _transposed_axis(stage, vector, moves)):
+            # Neighbouring threads cover the gathered side's runs, and each one's vectors fill a sector of the other.
+            fastest, tiles = across, {vector: math.gcd(2, ir.alignment(vector.extent) // width)}
+        elif points > 4 * wanted:
+            tiles = _sharing_tile(stage, vector, moves)
     team = min(_power_of_two(wanted * math.prod(tiles.values()) / points), largest_team, target.max_threads)
     team = 1 if tiles and length < 32 * SHORTEST_ROW else team
     threads = min(256 if points > wanted or team > 16 else 128, target.max_threads)
-    order = stage.outer if vector is None else tuple(sorted(stage.outer, key=lambda axis: axis is vector))
+    order = tuple(sorted(stage.outer, key=lambda axis: (axis is fastest, axis is vector)))
     return Schedule(order, vector, False, width, tiles, team, threads)
 
 
@@ -187,8 +194,18 @@ def _register_tiles(
     for axis in rows:
         most = min(sums, axis.hi + 1, 4 if is_window else sums)
         tiles[axis] = min(range(most, 0, -1), key=lambda size: -(-(axis.hi + 1) // size) * (size + 2))
-        sums = min(sums // tiles[axis], 2 if is_window else sums)
+        sums = min(sums // tiles[axis], 3 if is_window else sums)
     return {axis: size for axis, size in tiles.items() if size > 1}
+
+
+def _transposed_axis(stage: Stage, vector: Expr, moves: Sequence[Access]) -> Expr | None:
+    """The var along which a large access is contiguous, if the lanes cut across it."""
+    largest = max(access.footprint for access in moves)
+    for access in moves:
+        if 4 * access.footprint > largest and ir.step_along(access.offset, vector) >= 8:
+            runs = (axis for axis in stage.outer if axis.hi >= 7 and ir.step_along(access.offset, axis) == 1)
+            return next(runs, None)
+    return None
 
 
 def _sharing_tile(stage: Stage, vector: Expr | None, moves: Sequence[Access]) -> dict[Expr, int]:

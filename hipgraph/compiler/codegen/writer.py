@@ -5,8 +5,6 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-import numpy as np
-
 from hipgraph.compiler import ir
 from hipgraph.compiler.codegen.dialect import Dialect
 from hipgraph.compiler.ir import Buffer, Expr, Store, Type, Writes
@@ -130,11 +128,12 @@ class Writer:
         if start is not None and store.writes is not Writes.LARGEST:
             self._store_run(store, start)
             return
+        model = next(filter(self.is_vector, store.exprs), offset)  # a scatter's lanes may all name one cell
         for mask, place, value in self._scattered(store.mask, offset, store.value):
             target = f"{self.buffers[store.buffer]}[{place}]"
             write = f"{target} = {self._narrowed(value, data_type)}"
             statement = self.dialect.atomic_max.format(f"&{target}", value) if store.writes is Writes.LARGEST else write
-            self.for_lanes(offset, f"{statement};" if store.mask is ir.TRUE else f"if ({mask}) {statement};")
+            self.for_lanes(model, f"{statement};" if store.mask is ir.TRUE else f"if ({mask}) {statement};")
 
     def _scattered(self, *exprs: Expr) -> Sequence[Sequence[str]]:
         """The texts of `exprs`, for each statement that it takes to cover the lanes one at a time."""
@@ -206,9 +205,6 @@ class Writer:
             return str(value).lower()
         if not expr.type.is_float:
             return f"(({name})({value + 1} - ({name})1))" if value == -(2**63) else f"(({name}){value})"
-        if expr.type is Type.F32:
-            with np.errstate(over="ignore"):
-                value = float(np.float32(value))
         if math.isfinite(value):
             return f"({value!r}{'f' * (expr.type is Type.F32)})"
         return f"(({name}){'-' * (value < 0)}{self.dialect.nan if math.isnan(value) else self.dialect.infinity})"

@@ -33,6 +33,7 @@ from hipgraph.compiler.ir.index import (
 )
 from hipgraph.compiler.ir.liveness import LiveRange, live_range
 from hipgraph.compiler.ir.reducer import (
+    COMPENSATED_SUM,
     FIRST_MAX,
     MAX,
     MIN,
@@ -50,6 +51,7 @@ from hipgraph.compiler.ir.reducer import (
 from hipgraph.compiler.ir.stage import Buffer, Stage, Store, Writes, loops, points
 
 __all__ = [
+    "COMPENSATED_SUM",
     "FALSE",
     "FIRST_MAX",
     "MAX",

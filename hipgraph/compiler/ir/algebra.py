@@ -96,6 +96,8 @@ def narrow(value: Expr, data_type: DataType) -> Expr:
 def convert(value: Expr, data_type: DataType) -> Expr:
     """A value for a tensor of `data_type`. Floats become integers by truncating and saturating, NaN being 0."""
     type = Type.of(data_type)
+    if value.type is Type.F64 and data_type is DataType.HALF:
+        return _to_odd(value)
     if not data_type.is_integer:
         return cast(value, type)
     if not value.type.is_float:
@@ -104,6 +106,22 @@ def convert(value: Expr, data_type: DataType) -> Expr:
     inside = (value > float(limits.min)) & (value < float(limits.max))
     outside = select(value > 0, limits.max, select(value < 0, const(limits.min, type), 0))
     return select(inside, cast(select(inside, value, 0), type), outside)
+
+
+def _to_odd(value: Expr) -> Expr:
+    """A double as a float32 whose last bit is set if it is inexact, so that rounding it again rounds only once."""
+    near = cast(value, Type.F32)
+    back = cast(near, Type.F64)
+    toward_zero = to_bits(near) - cast(apply("abs", back) > apply("abs", value), Type.I32)
+    return select(back.equals(value) | is_nan(value), near, from_bits(apply("bitand", toward_zero, -2) + 1))
+
+
+def to_bits(x: Expr) -> Expr:
+    return node("to_bits", Type.I32, (x,))
+
+
+def from_bits(bits: Expr) -> Expr:
+    return node("from_bits", Type.F32, (bits,))
 
 
 def lowest(type: Type) -> Expr:
@@ -138,7 +156,8 @@ def rewrite(roots: Sequence[Expr], rule: Callable[[Expr], Expr]) -> list[Expr]:
     """Applies `rule` to each expression, after its operands."""
     new: dict[Expr, Expr] = {}
     for expr in postorder(roots):
-        new[expr] = rule(rebuild(expr, tuple(new[arg] for arg in expr.args)))
+        rebuilt = rebuild(expr, tuple(new[arg] for arg in expr.args))
+        new[expr] = rule(rebuilt) if rebuilt.op == expr.op else rebuilt  # or else it is an operand, already done
     return [new[root] for root in roots]
 
 

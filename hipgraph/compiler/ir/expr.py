@@ -8,6 +8,8 @@ from enum import Enum
 from typing import Any
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from hipgraph.compiler import ir
 from hipgraph.plugin import DataType
 
@@ -51,6 +53,7 @@ class Expr:
     pick        reduce               which member of the tuple
     register    what it varies with  the name of a mutable variable in generated code
     sum         *terms               (coefficients, constant); of indices only, as are product, floordiv and mod
+    mod         dividend, divisor    the quotient, if the divisor is a constant
     bounded     an integer value     the extent that it is known to lie in, as an index
     narrow      a value              the DataType that it is rounded or wrapped to
     any other   its operands         None
@@ -182,7 +185,8 @@ def postorder(roots: Iterable[Expr], skip: Callable[[Expr], bool] | None = None)
 
 def const(value: bool | int | float, type: Type = Type.INDEX) -> Expr:
     if type.is_float:
-        return node("const", type, attr=float(value))
+        with np.errstate(over="ignore"):
+            return node("const", type, attr=float(np.float32(value) if type is Type.F32 else value))
     whole = bool(value) if type is Type.BOOL else int(value)
     return node("const", type, attr=whole, bounds=(whole, whole))
 

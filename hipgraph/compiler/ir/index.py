@@ -29,8 +29,7 @@ def weighted_sum(parts: Iterable[tuple[Expr, int]], constant: int = 0) -> Expr:
     total = {term: coefficient for term, coefficient in total.items() if coefficient}
     for term, coefficient in total.items():
         if term.op == "mod" and term.args[1].is_const:  # (a // d) * d + a % d is a
-            dividend, divisor = term.args
-            quotient = floordiv(dividend, divisor)
+            (dividend, divisor), quotient = term.args, term.attr
             if total.get(quotient) == coefficient * divisor.attr:
                 rest = [(t, c) for t, c in total.items() if t is not term and t is not quotient]
                 return weighted_sum([*rest, (dividend, coefficient)], constant)
@@ -97,7 +96,7 @@ def _divide(a: Expr, divisor: Expr) -> tuple[Expr, Expr]:
         quotient = floordiv(rest.args[0], rest.args[1] * d)
     else:
         quotient = node("floordiv", Type.INDEX, (rest, divisor), bounds=(0, rest.hi // d))
-    return whole + quotient, node("mod", Type.INDEX, (rest, divisor), bounds=(0, d - 1))
+    return whole + quotient, node("mod", Type.INDEX, (rest, divisor), quotient, (0, d - 1))
 
 
 def minimum(a: Expr, b: Expr) -> Expr:

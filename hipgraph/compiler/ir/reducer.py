@@ -56,6 +56,13 @@ def _add(a: State, b: State) -> State:
     return (apply("fma", *b[0].args, a[0]) if is_product else a[0] + b[0],)
 
 
+def _add_exactly(a: State, b: State) -> State:
+    """Knuth's two-sum: the second member collects what each addition to the first rounds away."""
+    total = a[0] + b[0]
+    taken = total - a[0]
+    return total, a[1] + (b[1] + ((a[0] - (total - taken)) + (b[0] - taken)))
+
+
 def _beats(b: Expr, a: Expr) -> Expr:
     """Whether b is greater, with NaN above every number."""
     return ~(b <= a) & ~is_nan(a)
@@ -89,6 +96,7 @@ def _softmax(exp: str) -> Softmax:
 
 
 SUM = Reducer(lambda type: (const(0, type),), lambda a, b: (a[0] + b[0],), _add)
+COMPENSATED_SUM = Reducer(lambda type: (const(0, type),) * 2, _add_exactly)
 PRODUCT = Reducer(lambda type: (const(1, type),), lambda a, b: (a[0] * b[0],))
 MAX = Reducer(lambda type: (lowest(type),), lambda a, b: (apply("max", a[0], b[0]),))
 MIN = Reducer(lambda type: (highest(type),), lambda a, b: (apply("min", a[0], b[0]),))

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import ml_dtypes
 
-from hipgraph.compiler.ir.algebra import apply, cast, is_nan, select
-from hipgraph.compiler.ir.expr import Expr, Type, const, node
+from hipgraph.compiler.ir.algebra import apply, cast, from_bits, is_nan, select, to_bits
+from hipgraph.compiler.ir.expr import Expr, Type, const
 from hipgraph.plugin import STANDARD_TYPES, DataType
 
 SMALL_TYPES = frozenset(DataType) - STANDARD_TYPES
@@ -37,14 +37,6 @@ def format_of(data_type: DataType) -> Format:
     info = ml_dtypes.finfo(data_type.numpy)
     least = -126 if data_type is DataType.FP8_E8M0 else int(info.minexp)
     return Format(int(info.nmant), least, float(info.max), 1 << (int(info.bits) - 1))
-
-
-def to_bits(x: Expr) -> Expr:
-    return node("to_bits", Type.I32, (x,))
-
-
-def from_bits(bits: Expr) -> Expr:
-    return node("from_bits", Type.F32, (bits,))
 
 
 def binade(magnitude: Expr, data_type: DataType) -> Expr:

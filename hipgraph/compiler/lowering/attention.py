@@ -31,6 +31,9 @@ class _Attention:
         self.reducer = ir.SOFTMAX if "attn_mask" in at.node.inputs else ir.SOFTMAX_BASE_2
         self.unit = 1.0 if self.reducer is ir.SOFTMAX else math.log2(math.e)
         self.scale = self.number("scale", op.attn_scale_value or 0.0)
+        self.scale_in_base = (
+            ir.const(self.scale.attr * self.unit, at.type) if self.scale.is_const else self.scale * self.unit
+        )
         self._copy, self._scores = cache(self._make_copy), cache(self._make_scores)
 
     def number(self, port: str, default: float) -> Expr:
@@ -93,7 +96,7 @@ class _Attention:
 
     def score(self, b: Expr, h: Expr, i: Expr, j: Expr, sweeps_keys: bool) -> Expr:
         """In the base of `reducer`, before masking."""
-        score = self.dot("qk", b, h, i, j, sweeps_keys) * (self.scale * self.unit)
+        score = self.dot("qk", b, h, i, j, sweeps_keys) * self.scale_in_base
         if "attn_mask" in self.at.node.inputs:
             score += self.per_score("attn_mask", b, h, i, j)
         if self.op.alibi_mask:

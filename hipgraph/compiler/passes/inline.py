@@ -41,7 +41,7 @@ def is_within_limits(stage: Stage, share: int = 1) -> bool:
 
 
 def _is_small(stage: Stage) -> bool:
-    return is_within_limits(stage, share=4)  # a reader may take in several
+    return is_within_limits(stage, share=3)  # a reader may take in several
 
 
 def _is_view(stage: Stage) -> bool:
@@ -57,7 +57,11 @@ def _pays(stage: Stage, readers: Sequence[Stage]) -> bool:
     is_parameter = all(result.size * 16 <= _trips(reader) for reader in readers)
     if is_parameter or not stage.loads:
         return cost <= CHEAP
-    return len(readers) == 1 and (cost <= CHEAP or _trips(readers[0]) <= result.size)
+    if len(readers) == 1:
+        return cost <= CHEAP or _trips(readers[0]) <= result.size
+    # For the two passes of one op, reading three inputs twice moves no more than storing their result would.
+    is_one_op = len(readers) == 2 and readers[0].nodes == readers[1].nodes
+    return is_one_op and cost <= CHEAP and sum(buffer.size for buffer in stage.reads) < 4 * result.size
 
 
 def _trips(stage: Stage) -> int:

@@ -45,6 +45,8 @@ def _even_cuts(variable: Expr, most: int, is_contiguous: bool) -> list[int]:
 def _parts_wanted(stage: Stage, target: Target) -> int:
     reduction = stage.reductions[0]
     length, results = ir.points(reduction.attr[1]), ir.points(stage.outer)
+    if (contraction := Contraction.of(stage)) and (rows := contraction.size[0]) <= 9:
+        results //= rows  # a thread's tile takes them all
     swept = [e.attr.offset(e.args[1:]) for e in ir.postorder(stage.reductions) if e.op == "load"]
     steps = [min(filter(None, (ir.step_along(offset, v) for v in reduction.attr[1])), default=1) for offset in swept]
     along_rows = max(steps, default=1) == 1

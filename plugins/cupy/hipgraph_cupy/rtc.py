@@ -2,12 +2,15 @@
 
 import ctypes
 import os
+import threading
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from hipgraph.errors import NotSupportedError
+
+_loading = threading.Lock()
 
 
 class RuntimeCompiler:
@@ -44,7 +47,8 @@ class RuntimeCompiler:
 def nvrtc() -> RuntimeCompiler:
     from cuda.pathfinder import load_nvidia_dynamic_lib
 
-    return RuntimeCompiler(ctypes.CDLL(load_nvidia_dynamic_lib("nvrtc").abs_path), "nvrtc", "CUBIN")
+    with _loading:  # a second thread would find the library loaded before its builtins are
+        return RuntimeCompiler(ctypes.CDLL(load_nvidia_dynamic_lib("nvrtc").abs_path), "nvrtc", "CUBIN")
 
 
 @cache

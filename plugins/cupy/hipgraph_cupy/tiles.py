@@ -63,8 +63,8 @@ def choose_attention_tile(problem: AttentionProblem, cores: int, shared_bytes: i
     """Its columns are the whole depth of a head. The rest is as large as registers and shared memory allow."""
     head, is_forward = max(16, 1 << (problem.head - 1).bit_length()), problem.dots == 1
     fills_device = -(-problem.rows // 128) * problem.batches >= cores
-    rows = _fit(problem.rows, 128 if fills_device and head <= 128 and problem.itemsize == 2 else 64)
-    depth = 32 if problem.itemsize == 4 or (problem.sums > 1 and head >= 128) else 128 if is_forward else 64
+    rows = _fit(problem.rows, 128 if fills_device and head == 128 and problem.itemsize == 2 else 64)
+    depth = 32 if problem.itemsize == 4 or head > 128 else 128 if is_forward and rows != 64 else 64
     stages, row_bytes = 3 if problem.itemsize == 2 else 2, head * (2 if problem.itemsize == 2 else 10)
     while (rows * problem.dots + 2 * depth * stages) * row_bytes > shared_bytes - 2048:
         if depth > 32 or (depth > 16 and rows <= 32):

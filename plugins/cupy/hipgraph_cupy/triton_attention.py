@@ -1,5 +1,6 @@
 """The Triton template for attention's chains of two products: the forward pass, dq, and dk with dv."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -148,8 +149,11 @@ class _Template:
 
         if self.softmax:
             exp = "tl.exp2" if self.softmax.exp == "exp2" else "libdevice.exp"
-            out.line(f"base, grown = softmax_base({weight(sweeps[0].args[0])}, peak)")
-            out.line(f"weights, decay = {exp}({weight(sweeps[0].args[0])} - base[:, None]), {exp}(peak - base)")
+            scores, scale = sweeps[0].args[0], 1.0
+            if scores.op == "mul" and scores.args[1].is_const and 0 < scores.args[1].attr < math.inf:
+                scores, scale = scores.args[0], scores.args[1].attr  # so it scales one peak, and fuses into the rest
+            out.line(f"base, grown = softmax_base({weight(scores)}, {scale}, peak)")
+            out.line(f"weights, decay = {exp}({weight(scores)} * {scale} - base[:, None]), {exp}(peak - base)")
             out.line("peak, total = grown, total * decay + tl.sum(weights, 1)")
         for original, sweep in zip(self.chain.sweeps, sweeps, strict=True):
             factor, operand = factors(sweep)

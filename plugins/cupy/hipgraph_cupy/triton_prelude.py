@@ -7,8 +7,8 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 @triton.jit
-def softmax_base(scores, peak):
-    grown = tl.maximum(peak, tl.max(scores, 1), propagate_nan=tl.PropagateNan.ALL)
+def softmax_base(scores, scale, peak):
+    grown = tl.maximum(peak, tl.max(scores, 1) * scale, propagate_nan=tl.PropagateNan.ALL)
     return tl.where(grown == float("-inf"), 0.0, grown), grown
 """
 
