@@ -88,7 +88,7 @@ def _is_coarse(data_type: DataType) -> bool:
 
 
 def _stepped(node: NodeInfo, port: str, value: Array, wide: Expected) -> Expected:
-    """A float of 8 bits or fewer may be out only if an allowed wide result rounds elsewhere. Two ulps would pass anything."""
+    """Two ulps of a float8 would pass anything, so it may be out only if an allowed wide result rounds elsewhere."""
     tensor = node.outputs[port]
     with np.errstate(all="ignore"):
         ends = [convert(_wide(wide.value) + sign * wide.tolerance, tensor.data_type) for sign in (-1, 1)]

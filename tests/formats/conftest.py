@@ -63,4 +63,32 @@ def every_op():
     g.reduction(y, "max", axes=1).set_output().set_name("peak")
     g.gen_index(y, 1).set_output().set_name("columns")
     g.quantize(g.softmax(y, 0), hg.Quantization([0.5, 0.25, 0.1], [1, 2, -3], 0), "int8").set_output().set_name("out")
+    for number, result in enumerate(training_and_attention(g)):
+        result.set_output().set_name(f"more{number}")
     return g
+
+
+def training_and_attention(g):
+    def new(*dim, data_type=None):
+        return g.tensor(dim, None, data_type, name=f"in{len(g.tensors)}")
+
+    x, w, channels, row = new(2, 4, 6, 8), new(4, 4, 3, 3), new(1, 4, 1, 1), new(1, 1, 1, 8)
+    yield g.conv_dgrad(x, w, 1, conv_mode="convolution")
+    yield g.conv_wgrad(x, x, 1)
+    y, mean, inv_variance, *running = g.batchnorm(
+        x, channels, channels, running_mean=channels, running_variance=channels
+    )
+    yield from (*running, *g.batchnorm_backward(y, x, channels, mean, inv_variance))
+    yield from g.layernorm_backward(y, x, row, epsilon=0.5)
+    y, inv_rms = g.rmsnorm(x, row, row, forward_phase="training")
+    yield from g.rmsnorm_backward(y, x, row, inv_rms, compute_dbias=True)
+    for index_mode in ("flat", "window"):
+        y, index = g.resample(x, "maxpool", 2, generate_index=True, index_mode=index_mode)
+        yield g.resample_bwd(y, "maxpool", 2, index=index)
+    options = {"bias": new(6, 6), "left_bound": 2, "use_causal_mask": True, "dropout_probability": 0.1, "seed": 7}
+    o, stats = g.sdpa(x, x, x, generate_stats=True, sink_token=channels, **options)
+    yield from g.sdpa_backward(x, x, x, o, x, stats, compute_dbias=True, **options)
+    yield g.identity(g.block_scale_dequantize(*g.block_scale_quantize(x, 4, data_type="fp4_e2m1"), 4))
+    tokens, offsets = new(1, 6, 8), new(2, 1, 1, data_type="int32")
+    y = g.moe_grouped_matmul(tokens, new(2, 8, 3), offsets, new(1, 6, 1, data_type="int32"))
+    yield g.moe_grouped_matmul_bwd(y, tokens, offsets)

@@ -54,6 +54,14 @@ VERSION_1 = [
         '"version":1,"window":[3]}',
         ops.MaxUnpool(*GEOMETRY, IndexMode.FLAT, (8,), (9,)),
     ),
+    (
+        "hipgraph.resample_bwd",
+        2,
+        1,
+        '{"index_mode":"window","padding_mode":"zero_pad","post_padding":[0],"pre_padding":[1],'
+        '"resample_mode":"maxpool","stride":[2],"version":1,"window":[3]}',
+        ops.ResampleBwd(*GEOMETRY, ResampleMode.MAXPOOL, PaddingMode.ZERO_PAD, IndexMode.WINDOW),
+    ),
 ]
 
 
@@ -70,8 +78,8 @@ def test_version_1_is_read_and_written(op_id, inputs, outputs, payload, op):
     graph = load_custom(op_id, payload, inputs, outputs)
     (node,), (written,) = graph.nodes, json.loads(graph.to_json())["nodes"]
     assert node.op == op
-    assert {port: t.uid for port, t in node.inputs.items()} == dict(zip(("x", "index"), range(inputs), strict=False))
-    assert list(node.outputs) == ["y", "index"][:outputs]
+    assert {port: t.uid for port, t in node.inputs.items()} == dict(zip(op.inputs, range(inputs), strict=False))
+    assert list(node.outputs) == list(op.outputs[:outputs])
     assert (written["custom_op_id"], bytes(written["data"]).decode()) == (op_id, payload)
 
 

@@ -60,7 +60,7 @@ def test_results_are_the_same(every_op, reload):
     arrays = {t.name: rng.uniform(0.5, 5, t.dim).astype(t.data_type.numpy) for t in every_op.validate().inputs}
     arrays["x"] = arrays["x"].transpose(0, 2, 3, 1).copy().transpose(0, 3, 1, 2)
     before, after = (g.build(engine="numpy")(arrays) for g in (every_op, reload(every_op)))
-    for name in ("peak", "columns", "out"):
+    for name in (tensor.name for tensor in every_op.outputs):
         np.testing.assert_array_equal(after[name], before[name], strict=True)
 
 

@@ -1,12 +1,10 @@
 """Other people's files, and flatc, as oracles for the description of the tables."""
 
-import dataclasses
 import json
 
 import pytest
 
 import hipgraph as hg
-from hipgraph import ops
 from hipgraph.formats import binary_reader, binary_writer, fbs, json_dialect, tables
 
 
@@ -95,31 +93,26 @@ def test_json_samples_are_written_back_with_all_that_they_said(graphs):
         assert contains(written, json.loads(path.read_bytes())), path.name
 
 
-def test_samples_load_unchanged_or_name_the_node_type_that_we_lack(binaries, graphs):
-    samples = [(buffer, binary_reader.read(buffer)) for _, buffer, _ in binaries]
-    samples += [(path.read_bytes(), json_dialect.read(path.read_bytes())) for path in graphs]
-    for buffer, record in samples:
-        kinds = [node["attributes_type"] for node in record.get("nodes", [])]
-        if lacking := [kind for kind in kinds if not hasattr(ops, kind.replace("Attributes", ""))]:
-            with pytest.raises(hg.NotSupportedError, match=lacking[0]):
-                hg.load(buffer)
-        else:
-            graph = hg.load(buffer)
-            assert graph.to_json() == json_dialect.write(record)
-            assert same(binary_reader.read(graph.to_binary()), record)
-            graph.validate()
+def test_samples_load_unchanged_and_survive_json_to_binary_to_json(binaries, graphs):
+    samples = [(name, buffer, binary_reader.read(buffer)) for name, buffer, _ in binaries]
+    samples += [(path.name, path.read_bytes(), json_dialect.read(path.read_bytes())) for path in graphs]
+    for name, buffer, record in samples:
+        graph = hg.load(buffer)
+        if name.startswith("bundle"):  # it names no version, and its ragged multipliers need one
+            record["min_required_engine_api_version"] = {"major": 1, "minor": 4, "patch": 0}
+        assert graph.to_json() == json_dialect.write(record), name
+        assert same(binary_reader.read(graph.to_binary()), record), name
+        assert hg.load(hg.load(graph.to_json().encode()).to_binary()).to_json() == graph.to_json(), name
 
 
-def test_a_new_class_of_op_needs_no_code_in_formats(test_data, monkeypatch):
-    @dataclasses.dataclass(frozen=True)
-    class BatchnormBackward(ops.Op):
-        inputs, outputs = ("dy", "x", "mean", "inv_variance", "scale"), ("dx", "dscale", "dbias")
-
-    monkeypatch.setattr(ops, "BatchnormBackward", BatchnormBackward, raising=False)
-    path = test_data / "hipdnn/binary/legacy.bin"
-    graph = hg.load(path)
-    assert [tensor.name for tensor in graph.nodes[-1].outputs.values()] == ["dx", "dscale", "dbias"]
-    assert same(binary_reader.read(graph.to_binary()), binary_reader.read(path.read_bytes()))
+def test_samples_are_valid_unless_they_set_every_field_at_once(test_data, binaries, graphs):
+    errors = {}
+    for path in [*graphs, *(test_data / "hipdnn/binary" / name for name, _, _ in binaries)]:
+        try:
+            hg.load(path).validate()
+        except hg.InvalidGraphError as error:
+            errors[path.name] = str(error)
+    assert list(errors) == ["sdpa_all_fields.bin"], errors
 
 
 def test_scalars_of_each_kind_have_their_values(test_data):
