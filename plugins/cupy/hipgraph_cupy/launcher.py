@@ -14,7 +14,7 @@ from hipgraph_cupy.gpu import SPARE_PARAMS
 if TYPE_CHECKING:
     from hipgraph_cupy.device import GpuDevice
 
-SHORTEST_GRAPH = 3  # fewer kernels launch as fast directly
+SHORTEST_GRAPH = 2  # one kernel launches as fast directly
 
 
 class Loaded(NamedTuple):

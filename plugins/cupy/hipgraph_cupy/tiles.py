@@ -80,7 +80,7 @@ def choose_parts(rows: int, columns: int, depth: int, batches: int, cores: int) 
     """Splitting costs a second kernel, so it pays only for a long sum that leaves most of the device idle."""
     problem = Problem(rows, columns, depth, batches, depth, 2)
     small = min(cores // problem.tiles(64, 32), depth // SPLIT_DEPTH)
-    large = min(cores // problem.tiles(128, 128), depth // (4 * SPLIT_DEPTH))  # as for a weight gradient
+    large = min(2 * cores // problem.tiles(128, 128), depth // (4 * SPLIT_DEPTH))  # as for a weight gradient
     return max(small if small >= 4 else 1, large if depth > 16 * max(rows, columns) else 1)
 
 
