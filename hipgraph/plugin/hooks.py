@@ -7,6 +7,10 @@ import pluggy
 from hipgraph.plugin.arrays import ArrayKind
 from hipgraph.plugin.engine import Engine
 
+# A provider states the version it was written for, as `HIPGRAPH_API_VERSION = 1`. It rises only when a change would
+# break providers. Additions, such as a new hook, leave it alone.
+API_VERSION = 1
+
 hookspec = pluggy.HookspecMarker("hipgraph")
 hookimpl = pluggy.HookimplMarker("hipgraph")
 

@@ -8,6 +8,8 @@ from hipgraph.reference.kernels import evaluate
 
 __all__ = ["evaluate", "hipgraph_engines"]
 
+HIPGRAPH_API_VERSION = 1
+
 
 @hookimpl
 def hipgraph_engines() -> Sequence[Engine]:

@@ -11,7 +11,7 @@ import pluggy
 
 from hipgraph.errors import HipgraphError
 from hipgraph.graph.engine_id import engine_id
-from hipgraph.plugin import HOST, ArrayKind, Device, Engine, Knob, hooks
+from hipgraph.plugin import API_VERSION, HOST, ArrayKind, Device, Engine, Knob, hooks
 from hipgraph.runtime.knobs import knobs_of
 
 
@@ -106,10 +106,20 @@ def _discover() -> Registry:
             found.failures[entry.name] = "HIPGRAPH_PROVIDERS leaves it out"
             continue
         try:
-            found.add(entry.load(), entry.name)
+            found.add(_compatible(entry.load()), entry.name)
         except (Exception, SystemExit) as error:
             found.failures[entry.name] = f"its provider failed to load: {describe_failure(error)}"
     return found
+
+
+def _compatible(provider: Any) -> Any:
+    stated = getattr(provider, "HIPGRAPH_API_VERSION", None)
+    if stated is None:
+        raise HipgraphError(f"its module must state HIPGRAPH_API_VERSION = {API_VERSION}", "PLUGIN_ERROR")
+    if type(stated) is not int or stated != API_VERSION:
+        message = f"it was written for plugin API version {stated!r}, and this hipgraph has version {API_VERSION}"
+        raise HipgraphError(message, "PLUGIN_ERROR")
+    return provider
 
 
 def engines() -> list[EngineStatus]:

@@ -15,6 +15,8 @@ OFFER = """
 from hipgraph.plugin import hookimpl
 from runtime.mocks import Mock
 
+HIPGRAPH_API_VERSION = 1
+
 @hookimpl
 def {hook}():
     return {engines}
@@ -60,7 +62,7 @@ def test_an_installed_provider_is_listed_and_chosen(distribute):
         ("import a_library_that_is_missing", "ModuleNotFoundError: No module named 'a_library_that_is_missing'"),
         ("def (", "SyntaxError"),
         ("raise SystemExit('no licence')", "SystemExit: no licence"),
-        ("def hipgraph_engines(): pass", "offers no engine"),
+        ("HIPGRAPH_API_VERSION = 1\ndef hipgraph_engines(): pass", "offers no engine"),
         (OFFER.format(hook="hipgraph_engine", engines="[]"), "unknown hook 'hipgraph_engine'"),
         (OFFER.format(hook="hipgraph_engines", engines="1 / 0"), "ZeroDivisionError"),
         (OFFER.format(hook="hipgraph_engines", engines="[Mock('half'), object()]"), "AttributeError"),

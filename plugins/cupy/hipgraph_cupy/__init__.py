@@ -7,6 +7,8 @@ from hipgraph import compiler
 from hipgraph.plugin import ArrayKind, DataType, Device, Engine, GraphView, Knob, NodeInfo, Step, Support, hookimpl
 from hipgraph_cupy.arrays import CupyArrays
 
+HIPGRAPH_API_VERSION = 1
+
 
 class CupyEngine(Engine):
     name = "cupy"

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from hipgraph import compiler
 from hipgraph.plugin import DataType, Device, Engine, GraphView, NodeInfo, Step, Support, hookimpl
 
+HIPGRAPH_API_VERSION = 1
+
 
 class OpenclEngine(Engine):
     name = "opencl"
