@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from hipgraph.cli import inspection, running
+from hipgraph.cli import conformance, inspection, running
 from hipgraph.cli.terminal import say
 
 
@@ -73,6 +73,15 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     option("--check", action="store_true", help="compare with the NumPy engine")
     option("--against", metavar="E", type=_names, help="compare with another engine")
     bench.add_argument("--repeats", metavar="N", type=_at_least(1), help="calls in each round (default: about 50 ms)")
+
+    option = add(conformance.conformance, None).add_argument
+    option("--engine", metavar="E", required=True, help="the engine to test")
+    option("--device", metavar="D", help="one of its devices (default: its best)")
+    option("--with", dest="rest", metavar="E", default="numpy", help="runs the nodes that it declines (default: numpy)")
+    option("--report", metavar="FILE.json", help="save the outcome of each case")
+    option("--failures", metavar="DIR", default="conformance-failures", help="for failed graphs (default: %(default)s)")
+    option("-k", dest="pattern", metavar="PATTERN", default="", help="only cases whose names contain it; * is any text")
+    option("--jobs", metavar="N", type=_at_least(1), help="use N worker processes, and so outlive a crash")
     return parser.parse_args(argv)
 
 

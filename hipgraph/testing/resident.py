@@ -1,7 +1,6 @@
 """Arrays that stay on any device, with no array library, so that a call copies nothing."""
 
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 from numpy.typing import NDArray
@@ -17,7 +16,7 @@ class ResidentArray:
     device: Device
     tensor: TensorInfo
     block: Any  # keeps the memory allocated
-    memory: Memory
+    offset: int = 0  # in bytes
 
 
 class _ResidentArrays(ArrayKind):
@@ -27,8 +26,9 @@ class _ResidentArrays(ArrayKind):
         return isinstance(array, ResidentArray)
 
     def inspect(self, array: ResidentArray) -> tuple[ArrayForm, int, Memory]:
-        tensor = array.tensor
-        return (array.device.id, tensor.data_type, tensor.dim, tensor.stride, True), id(array) * _SPACING, array.memory
+        device, tensor = array.device, array.tensor
+        form = device.id, tensor.data_type, tensor.dim, tensor.stride, True
+        return form, id(array) * _SPACING + array.offset, device.place(array.block, array.offset, tensor)
 
     def empty(self, tensor: TensorInfo, like: ResidentArray, stream: Stream) -> Any:
         return resident(like.device, tensor)
@@ -37,18 +37,23 @@ class _ResidentArrays(ArrayKind):
         return array.device.stream(None)
 
 
+_KIND = _ResidentArrays()
+
+
 def resident(device: Device, tensor: TensorInfo, contents: NDArray[Any] | None = None) -> Any:
     """An array for `tensor` that plans on `device` take as it is. `contents` must have the tensor's strides."""
     if device is HOST or tensor.is_runtime_scalar:
         return HOST.empty(tensor) if contents is None else contents
-    _register()
     block = device.allocate(tensor.nbytes)
-    memory = device.place(block, 0, tensor)
     if contents is not None:
-        device.upload(memory, raw_bytes(contents), device.stream(None))
-    return ResidentArray(device, tensor, block, memory)
+        device.upload(device.place(block, 0, tensor), raw_bytes(contents), device.stream(None))
+    return placed(device, block, 0, tensor)
 
 
-@cache
-def _register() -> None:
-    registry().array_kinds.append(_ResidentArrays())
+def placed(device: Device, block: Any, offset: int, tensor: TensorInfo) -> Any:
+    """The array that starts `offset` bytes into a block of `device`."""
+    if device is HOST:
+        return HOST.place(block, offset, tensor)
+    if _KIND not in registry().array_kinds:
+        registry().array_kinds.append(_KIND)
+    return ResidentArray(device, tensor, block, offset)

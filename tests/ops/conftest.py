@@ -3,12 +3,12 @@
 import os
 
 import pytest
-from cases.case import Case
-from cases.guard import run
 from needs import need_module
 from ops.trial import Trial
 
 from hipgraph.reference import blocks
+from hipgraph.testing.cases.case import Case
+from hipgraph.testing.guard import run
 
 
 def pytest_configure(config):

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 import pytest
-from cases.case import LAYOUTS
 from ops.trial import padded
 
 import hipgraph as hg
+from hipgraph.testing.cases.case import LAYOUTS
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 import cases
 import numpy as np
 import pytest
-from cases.tolerance import is_exact
 
 from hipgraph import ops
 from hipgraph.plugin import DataType, GraphView
 from hipgraph.reference import evaluate
+from hipgraph.testing.agreement import is_exact
 
 
 def in_doubles(graph, inputs):

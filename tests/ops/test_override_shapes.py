@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from cases import assert_agree
-from cases.attention import BOTTOM, CAUSAL
-from cases.case import Case
+
+from hipgraph.testing.agreement import assert_agree
+from hipgraph.testing.cases.attention import BOTTOM, CAUSAL
+from hipgraph.testing.cases.case import Case
 
 CALLS = [(2, 70), (1, 1), (3, 33), (2, 64), (3, 150), (1, 149)]  # batch and length
 

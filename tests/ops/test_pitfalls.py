@@ -4,13 +4,13 @@ import itertools
 
 import numpy as np
 import pytest
-from cases import assert_agree
-from cases.case import Case, laid_out
-from cases.guard import run
 from numpy.testing import assert_allclose, assert_array_equal
 
 import hipgraph as hg
 from hipgraph.plugin import HOST
+from hipgraph.testing.agreement import assert_agree
+from hipgraph.testing.cases.case import Case, laid_out
+from hipgraph.testing.guard import run
 
 
 @pytest.mark.large

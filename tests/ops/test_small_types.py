@@ -3,10 +3,11 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from cases.case import SMALL_FLOATS, dtype_of
-from cases.small_types import hard_values
 from numpy import inf, nan
 from numpy.testing import assert_array_equal
+
+from hipgraph.testing.cases.case import SMALL_FLOATS, dtype_of
+from hipgraph.testing.cases.small_types import hard_values
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

@@ -5,12 +5,12 @@ import math
 
 import numpy as np
 import pytest
-from cases.case import Case
-from cases.guard import run
 from needs import need
 from numpy.testing import assert_allclose
 
 import hipgraph as hg
+from hipgraph.testing.cases.case import Case
+from hipgraph.testing.guard import run
 
 
 def geometry(a):

@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 import pytest
-from cases.case import LAYOUTS
 from ops.trial import padded
+
+from hipgraph.testing.cases.case import LAYOUTS
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

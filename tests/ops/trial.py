@@ -1,8 +1,9 @@
 """A graph that is built in step with its twin in PyTorch."""
 
-from cases.case import LAYOUTS, Case
-from cases.guard import run
 from numpy.testing import assert_allclose
+
+from hipgraph.testing.cases.case import LAYOUTS, Case
+from hipgraph.testing.guard import run
 
 
 class Trial(Case):

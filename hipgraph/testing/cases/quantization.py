@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from cases.case import case, cases
 from hipgraph import Quantization
+from hipgraph.testing.cases.case import case, cases
 
 
 @cases(["float32", "float16", "float64"])

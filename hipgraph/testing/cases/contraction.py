@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from cases.case import FLOATS, case, cases
+from hipgraph.testing.cases.case import FLOATS, case, cases
 
 LAST, PACKED = "channels_last", "packed"
 

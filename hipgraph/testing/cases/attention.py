@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from cases.case import Case, case, cases, wide
 from hipgraph import ops
+from hipgraph.testing.cases.case import Case, case, cases, wide
 
 CAUSAL, BOTTOM = {"use_causal_mask": True}, {"diagonal_alignment": "bottom_right"}
 

@@ -2,7 +2,7 @@
 
 import math
 
-from cases.case import LAYOUTS, case, cases
+from hipgraph.testing.cases.case import LAYOUTS, case, cases
 
 
 def _conv(g, x, filters, size, dtype, constant=True, **attributes):

@@ -5,8 +5,8 @@ import itertools
 import ml_dtypes
 import numpy as np
 
-from cases.case import FLOATS, INTEGERS, LAYOUTS, TYPES, case, cases, dtype_of
 from hipgraph.ops import PointwiseMode
+from hipgraph.testing.cases.case import FLOATS, INTEGERS, LAYOUTS, TYPES, case, cases, dtype_of
 
 MODES = [str(mode) for mode in PointwiseMode]
 BACKWARD = [mode for mode in MODES if mode.endswith("_bwd")]

@@ -1,6 +1,6 @@
 """Reshape, transpose and gather."""
 
-from cases.case import LAYOUTS, TYPES, case, cases
+from hipgraph.testing.cases.case import LAYOUTS, TYPES, case, cases
 
 
 @cases(list(zip(LAYOUTS, ("float32", "float16", "int64", "bool", "uint8", "bfloat16"), strict=True)))

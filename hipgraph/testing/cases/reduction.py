@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from cases.case import FLOATS, INTEGERS, case, cases
 from hipgraph.ops import ReductionMode
+from hipgraph.testing.cases.case import FLOATS, INTEGERS, case, cases
 
 MODES = [str(mode) for mode in ReductionMode]
 

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from cases.case import SMALL_FLOATS, case, cases, dtype_of
+from hipgraph.testing.cases.case import SMALL_FLOATS, case, cases, dtype_of
 
 
 def every_value(dtype):

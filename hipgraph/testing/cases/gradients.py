@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 import hipgraph as hg
-from cases.case import case, cases
-from cases.contraction import CONVOLUTIONS, LAST, PACKED
-from cases.resample import POOLS
+from hipgraph.testing.cases.case import case, cases
+from hipgraph.testing.cases.contraction import CONVOLUTIONS, LAST, PACKED
+from hipgraph.testing.cases.resample import POOLS
 
 
 def _result_dim(method, *dims, **attributes):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cases.case import case, cases
+from hipgraph.testing.cases.case import case, cases
 
 # Type, layout, dims, block size, axis, the types of y and scale, and whether they are transposed.
 BLOCKS = {

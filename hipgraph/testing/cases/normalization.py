@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cases.case import case, cases
+from hipgraph.testing.cases.case import case, cases
 
 LAST, PACKED = "channels_last", "packed"
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from cases.case import case, cases, wide
-from cases.fusion import Grower
-from cases.normalization import LAST, LAYERNORMS, PACKED
+from hipgraph.testing.cases.case import case, cases, wide
+from hipgraph.testing.cases.fusion import Grower
+from hipgraph.testing.cases.normalization import LAST, LAYERNORMS, PACKED
 
 # Type, layout and dims.
 BATCHNORMS = {

@@ -1,0 +1,37 @@
+"""Seeded graphs, which every engine must compute alike. `ALL` maps a name to a function that makes (graph, inputs)."""
+
+from hipgraph.testing.cases import (
+    attention,
+    block_scale,
+    contraction,
+    experts,
+    fusion,
+    gradients,
+    movement,
+    normalization,
+    pointwise,
+    quantization,
+    reduction,
+    resample,
+    small_types,
+    training,
+)
+from hipgraph.testing.cases.case import ALL
+
+__all__ = [
+    "ALL",
+    "attention",
+    "block_scale",
+    "contraction",
+    "experts",
+    "fusion",
+    "gradients",
+    "movement",
+    "normalization",
+    "pointwise",
+    "quantization",
+    "reduction",
+    "resample",
+    "small_types",
+    "training",
+]
