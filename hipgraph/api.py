@@ -14,6 +14,7 @@ from hipgraph.graph.tensor import Tensor
 from hipgraph.ops import GraphBuilder
 from hipgraph.plugin import GraphView, KnobValue
 from hipgraph.runtime import arrays
+from hipgraph.runtime.discovery import vendor_op
 from hipgraph.runtime.knobs import warn_about, with_settings
 from hipgraph.runtime.plan import Plan
 from hipgraph.runtime.selection import select
@@ -94,5 +95,5 @@ class Graph(GraphBuilder):
 def load(source: str | os.PathLike[str] | bytes) -> Graph:
     """Reads a hipDNN graph, binary or JSON, from a path or from bytes. It is not validated."""
     if isinstance(source, str | os.PathLike):
-        return formats.read_file(source, Graph)
-    return formats.read_bytes(source, Graph)
+        return formats.read_file(source, Graph, vendor_op)
+    return formats.read_bytes(source, Graph, vendor_op)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from hipgraph.errors import FormatError, HipgraphError
-from hipgraph.formats import atomic, binary_reader, constants, json_dialect, limits, records
+from hipgraph.formats import atomic, binary_reader, constants, json_dialect, limits, records, vendor
 from hipgraph.formats.records import G
 from hipgraph.formats.schema import located
 from hipgraph.graph.structure import GraphStructure
@@ -15,21 +15,21 @@ from hipgraph.graph.tensor import Tensor
 _CONSTANTS_SUFFIX = ".constants.safetensors"
 
 
-def read_bytes(buffer: bytes, graph_class: type[G]) -> G:
+def read_bytes(buffer: bytes, graph_class: type[G], vendor_op: vendor.Lookup = lambda _: None) -> G:
     """The graph in `buffer`, binary or JSON. It is not validated."""
-    graph = _parse(buffer, graph_class)
+    graph = _parse(buffer, graph_class, vendor_op)
     if constants.take_marker(graph):
         raise FormatError("this graph keeps its constants in a file beside it, so load it by its path")
     return graph
 
 
-def read_file(path: str | os.PathLike[str], graph_class: type[G]) -> G:
+def read_file(path: str | os.PathLike[str], graph_class: type[G], vendor_op: vendor.Lookup = lambda _: None) -> G:
     """The graph in a file, binary or JSON, with its constants. It is not validated."""
     if isinstance(path, str) and path.lstrip().startswith("{") and not os.path.exists(path):
         raise FormatError("a string is taken as a path; to load JSON text, pass text.encode()")
     file = _path(path)
     try:
-        graph = _parse(_contents(file), graph_class)
+        graph = _parse(_contents(file), graph_class, vendor_op)
         if marker := constants.take_marker(graph):
             _read_constants(_constants_path(file), graph, marker)
     except HipgraphError as error:
@@ -60,7 +60,7 @@ def save(graph: GraphStructure, path: str | os.PathLike[str]) -> None:
         raise FormatError(f"cannot write {str(file)!r}: {_reason(error)}") from None
 
 
-def _parse(buffer: bytes, graph_class: type[G]) -> G:
+def _parse(buffer: bytes, graph_class: type[G], vendor_op: vendor.Lookup) -> G:
     try:
         view = memoryview(buffer)
     except (TypeError, ValueError):
@@ -70,7 +70,9 @@ def _parse(buffer: bytes, graph_class: type[G]) -> G:
         raise FormatError("the input is empty")
     buffer = view.tobytes()
     read = binary_reader.read if binary_reader.has_root(buffer) else json_dialect.read
-    return records.read(read(buffer), graph_class)
+    graph = records.read(read(buffer), graph_class)
+    vendor.unwrap(graph, vendor_op)
+    return graph
 
 
 def _binary(graph: GraphStructure, listed: Sequence[Tensor]) -> bytes:

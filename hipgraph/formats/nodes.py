@@ -10,7 +10,7 @@ from typing import Any, cast
 
 from hipgraph import ops
 from hipgraph.errors import FormatError, HipgraphError
-from hipgraph.formats import payloads
+from hipgraph.formats import payloads, vendor
 from hipgraph.formats.schema import NO_MEMBER, Record, Table, Vector, located, shown
 from hipgraph.formats.settings import Settings, attribute_of, choice_of, name_of
 from hipgraph.formats.tables import CUSTOM_OP, DATA_TYPE, NODE_TABLES
@@ -102,6 +102,8 @@ def write(node: Node, compute_type: DataType | None) -> Record:
 def _wrapped(node: Node) -> Node:
     """The custom op that stands for a node which hipDNN lacks."""
     op = node.op
+    if isinstance(op, ops.VendorOp):
+        return vendor.wrapped(node, op)
     table = payloads.PAYLOADS.get(type(op))
     if table is None or not _form(type(op), table).holds(op):
         raise FormatError(f"files have no form for {op}")

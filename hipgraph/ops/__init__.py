@@ -1,6 +1,6 @@
 """One module for each family of ops: its attributes, shape rule and builder methods."""
 
-from hipgraph.graph.node import Op
+from hipgraph.graph.node import Node, Op
 from hipgraph.ops.attention import AttentionImplementation, DiagonalAlignment, Sdpa, SdpaBackward
 from hipgraph.ops.attention_builder import AttentionBuilder
 from hipgraph.ops.batchnorm import (
@@ -36,6 +36,7 @@ from hipgraph.ops.resample import (
     ResampleFwd,
     ResampleMode,
 )
+from hipgraph.ops.vendor import VendorOp
 
 __all__ = [
     "AttentionImplementation",
@@ -62,6 +63,7 @@ __all__ = [
     "MoeGroupedMatmul",
     "MoeGroupedMatmulBwd",
     "MoeGroupedMatmulMode",
+    "Node",
     "NormFwdPhase",
     "Op",
     "PaddingMode",
@@ -80,6 +82,7 @@ __all__ = [
     "SdpaBackward",
     "Softmax",
     "Transpose",
+    "VendorOp",
 ]
 
 

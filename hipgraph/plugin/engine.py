@@ -53,6 +53,10 @@ class Engine(ABC):
         """Where it can run, best first. If nowhere, it raises an error that says why."""
         return [HOST]
 
+    def knows(self, op: Op) -> bool:
+        """Whether it is asked about such nodes at all."""
+        return type(op) in self.attribute_types
+
     @abstractmethod
     def support(self, node: NodeInfo, graph: GraphView, device: Device) -> Support:
         """Whether it will run `node` on `device`. It must then compute exactly what the node means."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import pluggy
 
+from hipgraph.ops import VendorOp
 from hipgraph.plugin.arrays import ArrayKind
 from hipgraph.plugin.engine import Engine
 
@@ -24,4 +25,10 @@ def hipgraph_engines() -> Sequence[Engine]:
 @hookspec
 def hipgraph_array_kinds() -> Sequence[ArrayKind]:
     """The array types that live on the provider's devices."""
+    return ()
+
+
+@hookspec
+def hipgraph_ops() -> Sequence[type[VendorOp]]:
+    """The provider's own ops, so that files load them as themselves."""
     return ()

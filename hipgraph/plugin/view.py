@@ -19,6 +19,7 @@ from hipgraph.graph.node import Node, Op, type_of
 from hipgraph.graph.structure import GraphStructure
 from hipgraph.graph.tensor import Scalar, Tensor
 from hipgraph.graph.validation import arithmetic_type
+from hipgraph.ops import VendorOp
 
 VECTOR_ALIGNMENT = 16  # bytes
 
@@ -103,9 +104,9 @@ class GraphView:
     knobs: Mapping[str, Any] = field(default_factory=dict)  # each knob of the engine that sees this view, by id
 
     @classmethod
-    def from_bytes(cls, buffer: bytes) -> GraphView:
-        """The view of a serialized graph, binary or JSON."""
-        return cls.of(formats.read_bytes(buffer, GraphStructure))
+    def from_bytes(cls, buffer: bytes, vendor_ops: Iterable[type[VendorOp]] = ()) -> GraphView:
+        """The view of a serialized graph, binary or JSON. A vendor op that is not listed stays a CustomOp."""
+        return cls.of(formats.read_bytes(buffer, GraphStructure, {op.id: op for op in vendor_ops}.get))
 
     @classmethod
     def of(cls, graph: GraphStructure) -> GraphView:

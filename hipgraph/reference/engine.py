@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
+from hipgraph.ops import Op
 from hipgraph.plugin import DataType, Device, Engine, GraphView, Memory, NodeInfo, Step, Stream, Support, TensorInfo
-from hipgraph.reference.kernels import KERNELS, evaluate
+from hipgraph.reference.kernels import KERNELS, evaluate, has_reference
 
 
 class NumpyEngine(Engine):
@@ -11,6 +12,9 @@ class NumpyEngine(Engine):
     attribute_types = frozenset(KERNELS)
     data_types = frozenset(DataType)
     device_families = ("cpu",)
+
+    def knows(self, op: Op) -> bool:
+        return has_reference(op)
 
     def support(self, node: NodeInfo, graph: GraphView, device: Device) -> Support:
         return Support.yes(0)

@@ -18,6 +18,7 @@ from hipgraph.reference import (
     quantization,
     reduction,
     resample,
+    vendor,
 )
 from hipgraph.reference.numbers import Array, Ports, convert
 
@@ -55,13 +56,18 @@ KERNELS: dict[type[ops.Op], Callable[[Any, NodeInfo, Ports], Ports]] = {
 }
 
 
+def has_reference(op: ops.Op) -> bool:
+    return type(op) in KERNELS or isinstance(op, ops.VendorOp)
+
+
 def evaluate(node: NodeInfo, inputs: Ports) -> dict[str, Array]:
     """A node's results by port, each with its tensor's dims and type.
 
     They have any strides and may be views of the inputs, so copy one before writing to it.
     """
+    kernel: Any = vendor.vendor_op if isinstance(node.op, ops.VendorOp) else KERNELS[type(node.op)]
     with np.errstate(all="ignore"):  # infinity, NaN and wrapped integers are results like any other
-        results = KERNELS[type(node.op)](node.op, node, inputs)
+        results = kernel(node.op, node, inputs)
         rounded = {port: convert(results[port], tensor.data_type) for port, tensor in node.outputs.items()}
     return {
         port: rounded[port] if rounded[port].shape == tensor.dim else np.broadcast_to(rounded[port], tensor.dim)

@@ -2,15 +2,16 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import pluggy
 
 from hipgraph.errors import HipgraphError
 from hipgraph.graph.engine_id import engine_id
+from hipgraph.ops import VendorOp
 from hipgraph.plugin import API_VERSION, HOST, ArrayKind, Device, Engine, Knob, hooks
 from hipgraph.runtime.knobs import knobs_of
 
@@ -35,31 +36,61 @@ def describe_failure(error: BaseException) -> str:
     return str(error) if isinstance(error, HipgraphError) else f"{type(error).__name__}: {error}"
 
 
-class Registry:
-    def __init__(self) -> None:
-        self.engines: dict[str, Engine] = {}
-        self.array_kinds: list[ArrayKind] = []
-        self.failures: dict[str, str] = {}  # by provider
-        self._devices: dict[str, Device] = {HOST.id: HOST}
+class Offer(NamedTuple):
+    """What one provider's hooks return."""
 
-    def add(self, provider: Any, name: str) -> tuple[list[Engine], list[ArrayKind]]:
+    engines: list[Engine]
+    array_kinds: list[ArrayKind]
+    ops: list[type[VendorOp]]
+
+    @classmethod
+    def of(cls, provider: Any, name: str) -> "Offer":
         manager = pluggy.PluginManager("hipgraph")
         manager.add_hookspecs(hooks)
         manager.register(provider, name)
         manager.check_pending()
-        engines = [engine for found in manager.hook.hipgraph_engines() for engine in found]
-        kinds = [kind for found in manager.hook.hipgraph_array_kinds() for kind in found]
-        if not (engines or kinds):
-            raise HipgraphError("it offers no engine; mark its hipgraph_engines with @hookimpl", "PLUGIN_ERROR")
-        names = [*self.engines, *(engine.name for engine in engines)]
-        for engine in engines:
-            if names.count(engine.name) > 1:
-                raise HipgraphError(f"an engine named {engine.name!r} is already registered", "PLUGIN_ERROR")
-            if not all(isinstance(knob, Knob) for knob in engine.knobs):
-                raise HipgraphError(f"the knobs of engine {engine.name!r} must be Knob objects", "PLUGIN_ERROR")
-        self.engines.update({engine.name: engine for engine in engines})
-        self.array_kinds += kinds
-        return engines, kinds
+        calls = manager.hook.hipgraph_engines, manager.hook.hipgraph_array_kinds, manager.hook.hipgraph_ops
+        offer = cls(*([item for found in call() for item in found] for call in calls))
+        _require(any(offer), "it offers no engine; mark its hipgraph_engines with @hookimpl")
+        for engine in offer.engines:
+            _require(isinstance(engine, Engine), f"{engine!r} is not an instance of Engine")
+            _require(isinstance(engine.name, str) and engine.name, f"an engine's name is text, got {engine.name!r}")
+            is_well_formed = all(isinstance(knob, Knob) for knob in engine.knobs)
+            _require(is_well_formed, f"the knobs of engine {engine.name!r} must be Knob objects")
+        for kind in offer.array_kinds:
+            _require(isinstance(kind, ArrayKind), f"{kind!r} is not an instance of ArrayKind")
+        for op in offer.ops:
+            _require(isinstance(op, type) and issubclass(op, VendorOp), f"{op!r} is not a subclass of VendorOp")
+            op.attribute_types()
+        return offer
+
+
+def _require(is_met: object, problem: str) -> None:
+    if not is_met:
+        raise HipgraphError(problem, "PLUGIN_ERROR")
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.engines: dict[str, Engine] = {}
+        self.array_kinds: list[ArrayKind] = []
+        self.ops: dict[str, type[VendorOp]] = {}  # by id
+        self.failures: dict[str, str] = {}  # by provider
+        self._devices: dict[str, Device] = {HOST.id: HOST}
+
+    def add(self, provider: Any, name: str, reserved: Collection[str] = ()) -> Offer:
+        """Registers all that the provider offers, or nothing. Its engines may not have `reserved` names."""
+        offer = Offer.of(provider, name)
+        names = [*self.engines, *reserved, *(engine.name for engine in offer.engines)]
+        for engine in offer.engines:
+            _require(names.count(engine.name) == 1, f"an engine named {engine.name!r} is already registered")
+        ids = [*self.ops, *(op.id for op in offer.ops)]
+        for op in offer.ops:
+            _require(ids.count(op.id) == 1, f"an op with the id {op.id!r} is already registered")
+        self.engines |= {engine.name: engine for engine in offer.engines}
+        self.array_kinds += offer.array_kinds
+        self.ops |= {op.id: op for op in offer.ops}
+        return offer
 
     def status(self, name: str) -> EngineStatus:
         """Opens the engine's devices. They are asked for each time, since a fork may take them away."""
@@ -101,25 +132,35 @@ def _discover() -> Registry:
 
     found = Registry()
     allowed = os.environ.get("HIPGRAPH_PROVIDERS")
-    for entry in sorted(entry_points(group="hipgraph"), key=lambda entry: entry.name):
-        if allowed and entry.name not in [name.strip() for name in allowed.split(",")]:
-            found.failures[entry.name] = "HIPGRAPH_PROVIDERS leaves it out"
+    entries = [(entry.name, entry.dist.name if entry.dist else "", entry) for entry in entry_points(group="hipgraph")]
+    names, seen = {name for name, _, _ in entries}, set()
+    # Of two entry points with one name, the core's wins.
+    for name, package, entry in sorted(entries, key=lambda item: (item[0], item[1] != "hipgraph", item[1])):
+        label = f"{name} ({package})" if name in seen else name
+        seen.add(name)
+        if allowed and name not in [word.strip() for word in allowed.split(",")]:
+            found.failures[label] = "HIPGRAPH_PROVIDERS leaves it out"
             continue
         try:
-            found.add(_compatible(entry.load()), entry.name)
+            # An entry point's name is kept for its own engine, so that the order of loading cannot hand it to another.
+            found.add(_compatible(entry.load()), name, reserved=names - {name})
         except (Exception, SystemExit) as error:
-            found.failures[entry.name] = f"its provider failed to load: {describe_failure(error)}"
+            found.failures[label] = f"its provider failed to load: {describe_failure(error)}"
     return found
 
 
 def _compatible(provider: Any) -> Any:
     stated = getattr(provider, "HIPGRAPH_API_VERSION", None)
-    if stated is None:
-        raise HipgraphError(f"its module must state HIPGRAPH_API_VERSION = {API_VERSION}", "PLUGIN_ERROR")
-    if type(stated) is not int or stated != API_VERSION:
-        message = f"it was written for plugin API version {stated!r}, and this hipgraph has version {API_VERSION}"
-        raise HipgraphError(message, "PLUGIN_ERROR")
+    _require(stated is not None, f"its module must state HIPGRAPH_API_VERSION = {API_VERSION}")
+    _require(
+        type(stated) is int and stated == API_VERSION,
+        f"it was written for plugin API version {stated!r}, and this hipgraph has version {API_VERSION}",
+    )
     return provider
+
+
+def vendor_op(op_id: str) -> type[VendorOp] | None:
+    return registry().ops.get(op_id)
 
 
 def engines() -> list[EngineStatus]:
@@ -132,9 +173,9 @@ def engines() -> list[EngineStatus]:
 
 @contextmanager
 def provider_registered(provider: Any) -> Iterator[None]:
-    """Offers the engines of a provider that is not installed, inside a `with` block."""
+    """Offers the engines and ops of a provider that is not installed, inside a `with` block."""
     found = registry()
-    added, kinds = found.add(provider, repr(provider))
+    added, kinds, ops = found.add(provider, repr(provider))
     try:
         yield
     finally:
@@ -143,5 +184,7 @@ def provider_registered(provider: Any) -> Iterator[None]:
             del found.engines[engine.name]
         for kind in kinds:
             found.array_kinds.remove(kind)
+        for op in ops:
+            del found.ops[op.id]
         for device_id in opened - {HOST.id}:
             del found._devices[device_id]

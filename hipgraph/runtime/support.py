@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from hipgraph.ops import CustomOp
 from hipgraph.plugin import Device, Engine, GraphView, NodeInfo, Support
 from hipgraph.runtime.discovery import describe_failure, engines, registry
 from hipgraph.runtime.knobs import seen_by
@@ -20,8 +21,9 @@ def ask(candidate: Candidate, node: NodeInfo, graph: GraphView) -> Support:
     """Checks the attribute type first, then the tensors, and only then asks the engine. `graph` has its knobs."""
     engine = candidate.engine
     try:
-        if type(node.op) not in engine.attribute_types:
-            return Support.no(f"it does not know {type(node.op).__name__} nodes")
+        if not engine.knows(node.op):
+            which = f" (this one is {node.op.custom_op_id!r})" if isinstance(node.op, CustomOp) else ""
+            return Support.no(f"it does not know {type(node.op).__name__} nodes{which}")
         for tensor in node.tensors:
             if tensor.data_type not in engine.data_types and tensor.value is None:
                 return Support.no(f"it does not take {tensor.data_type}, the type of {tensor}")

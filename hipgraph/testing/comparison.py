@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from hipgraph.api import Graph
 from hipgraph.errors import NotSupportedError
 from hipgraph.plugin import GraphView, NodeInfo, TensorInfo
-from hipgraph.reference.kernels import KERNELS
+from hipgraph.reference.kernels import has_reference
 from hipgraph.runtime.plan import Plan
 from hipgraph.testing.tolerance import Expected, expect
 
@@ -50,7 +50,7 @@ class Oracle:
         given = {self._view.tensors[uid]: array for uid, array in inputs.items()}
         self._known = {t: Expected.exactly(given[t] if t.data is None else t.data) for t in self._view.inputs}
         for node in self._view.nodes:
-            if type(node.op) not in KERNELS:
+            if not has_reference(node.op):
                 raise NotSupportedError(f"{node} has no NumPy reference, so nothing says how close a result must be")
             results = expect(node, {port: self._known[tensor] for port, tensor in node.inputs.items()})
             self._known |= {tensor: results[port] for port, tensor in node.outputs.items()}

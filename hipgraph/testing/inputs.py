@@ -13,7 +13,7 @@ from hipgraph.api import Graph
 from hipgraph.plugin import DataType, GraphView, NodeInfo, TensorInfo, layout
 from hipgraph.plugin.device import strided
 from hipgraph.reference import evaluate
-from hipgraph.reference.kernels import KERNELS
+from hipgraph.reference.kernels import has_reference
 from hipgraph.reference.numbers import limits
 from hipgraph.testing.structured import draw_structured
 
@@ -45,7 +45,7 @@ def _settle_attention(view: GraphView, arrays: dict[TensorInfo, NDArray[Any]]) -
         if isinstance(node.op, ops.SdpaBackward) and any(node.inputs[port] in arrays for port in ("o", "stats"))
     ]
     for node in view.nodes[: view.nodes.index(waiting[-1]) + 1] if waiting else ():
-        if node.obstacle or type(node.op) not in KERNELS or not all(t in known for t in node.inputs.values()):
+        if node.obstacle or not has_reference(node.op) or not all(t in known for t in node.inputs.values()):
             continue
         operands = {port: known[tensor] for port, tensor in node.inputs.items()}
         if node in waiting:
