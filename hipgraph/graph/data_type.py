@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from hipgraph.errors import InvalidGraphError
@@ -45,6 +44,8 @@ class DataType(Choice):
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
+        if not hasattr(np, _NUMPY[self]):
+            import ml_dtypes  # noqa: F401  # it teaches NumPy the name, but takes longer to import than NumPy does
         return np.dtype(_NUMPY[self])
 
     @cached_property
@@ -72,27 +73,27 @@ class DataType(Choice):
         return DataType.FLOAT if self.is_float else DataType.INT32
 
 
-_NUMPY: dict[DataType, type[np.generic]] = {
-    DataType.FLOAT: np.float32,
-    DataType.HALF: np.float16,
-    DataType.BFLOAT16: ml_dtypes.bfloat16,
-    DataType.DOUBLE: np.float64,
-    DataType.UINT8: np.uint8,
-    DataType.INT32: np.int32,
-    DataType.INT8: np.int8,
-    DataType.FP8_E4M3: ml_dtypes.float8_e4m3fn,
-    DataType.FP8_E5M2: ml_dtypes.float8_e5m2,
-    DataType.FP8_E8M0: ml_dtypes.float8_e8m0fnu,
-    DataType.FP4_E2M1: ml_dtypes.float4_e2m1fn,
-    DataType.FP6_E2M3: ml_dtypes.float6_e2m3fn,
-    DataType.FP6_E3M2: ml_dtypes.float6_e3m2fn,
-    DataType.INT4: ml_dtypes.int4,
-    DataType.INT64: np.int64,
-    DataType.BOOLEAN: np.bool_,
-    DataType.FP8_E4M3_FNUZ: ml_dtypes.float8_e4m3fnuz,
-    DataType.FP8_E5M2_FNUZ: ml_dtypes.float8_e5m2fnuz,
+_NUMPY: dict[DataType, str] = {
+    DataType.FLOAT: "float32",
+    DataType.HALF: "float16",
+    DataType.BFLOAT16: "bfloat16",
+    DataType.DOUBLE: "float64",
+    DataType.UINT8: "uint8",
+    DataType.INT32: "int32",
+    DataType.INT8: "int8",
+    DataType.FP8_E4M3: "float8_e4m3fn",
+    DataType.FP8_E5M2: "float8_e5m2",
+    DataType.FP8_E8M0: "float8_e8m0fnu",
+    DataType.FP4_E2M1: "float4_e2m1fn",
+    DataType.FP6_E2M3: "float6_e2m3fn",
+    DataType.FP6_E3M2: "float6_e3m2fn",
+    DataType.INT4: "int4",
+    DataType.INT64: "int64",
+    DataType.BOOLEAN: "bool",
+    DataType.FP8_E4M3_FNUZ: "float8_e4m3fnuz",
+    DataType.FP8_E5M2_FNUZ: "float8_e5m2fnuz",
 }
-_BY_NAME = {name: t for t in DataType for name in (str(t), t.short_name, t.numpy.name)}
+_BY_NAME = {name: t for t in DataType for name in (str(t), t.short_name, _NUMPY[t])}
 
 STANDARD_TYPES = frozenset(
     DataType[name] for name in ("FLOAT", "HALF", "BFLOAT16", "DOUBLE", "UINT8", "INT8", "INT32", "INT64", "BOOLEAN")

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self, Unpack
 
-import ml_dtypes
 import numpy as np
 
 from hipgraph.errors import InvalidGraphError
@@ -180,6 +179,8 @@ class Pointwise(Op):
 
 
 def _holds(data_type: DataType, numbers: list[float]) -> bool:
+    import ml_dtypes  # slow to import
+
     limits = ml_dtypes.iinfo(data_type.numpy)
     return all(limits.min <= number <= limits.max for number in numbers)
 
