@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from hipgraph.cli import conformance, inspection, running
+from hipgraph.cli import conformance, inspection, new_provider, running
 from hipgraph.cli.terminal import say
 
 
@@ -21,7 +21,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add(function: Callable[[argparse.Namespace], int | None], source: str | None = "FILE") -> _Parser:
-        command = commands.add_parser(function.__name__, help=function.__doc__, description=function.__doc__)
+        name = function.__name__.replace("_", "-")
+        command = commands.add_parser(name, help=function.__doc__, description=function.__doc__)
         command.set_defaults(command=function)
         if source:
             command.add_argument("file", metavar=source, help="a hipDNN graph, JSON or binary")
@@ -31,6 +32,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add(inspection.describe)
     add(inspection.validate)
     add(inspection.convert, "IN").add_argument("target", metavar="OUT", help="JSON if it ends in .json, else binary")
+    add(new_provider.new_provider, None).add_argument("name", metavar="NAME", help="such as acme")
 
     draw, run, bench = add(inspection.draw), add(running.run), add(running.bench)
     draw.add_argument("target", metavar="OUT.svg")
