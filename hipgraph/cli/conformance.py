@@ -9,7 +9,6 @@ from pathlib import Path
 from hipgraph.cli.array_files import reported
 from hipgraph.cli.terminal import say
 from hipgraph.errors import HipgraphError
-from hipgraph.testing.subject import Subject
 
 
 def conformance(args: Namespace) -> int:
@@ -19,6 +18,7 @@ def conformance(args: Namespace) -> int:
 
     from hipgraph.testing.catalog import CHECKS
     from hipgraph.testing.conformance import check, count
+    from hipgraph.testing.subject import Subject
     from hipgraph.testing.workers import check_in_workers
 
     subject = Subject(args.engine, Subject(args.engine, args.device, args.rest).open().id, args.rest)

@@ -1,22 +1,32 @@
 """Everything that the kit checks, by name."""
 
+import os
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
-from hipgraph.testing import trials
+from hipgraph.testing import probes, processes, trials
 from hipgraph.testing.cases import ALL
-from hipgraph.testing.cases.case import Case
+from hipgraph.testing.cases.case import Case, Options
+from hipgraph.testing.cases.pitfalls import PITFALLS
 from hipgraph.testing.subject import Subject
 
-Trial = Callable[[Subject, Case], None]
-CHECKS: dict[str, tuple[Trial, Callable[[Subject], Iterable[Case]]]] = {
-    name: (trials.twice, lambda _, make=make: [make()[0]]) for name, make in ALL.items()
+
+class Check(NamedTuple):
+    trial: Callable[[Subject, Case], None]
+    graphs: Callable[[Subject], Iterable[Case]]
+
+
+def _seeded(make: Callable[[], tuple[Case, Options]]) -> Check:
+    return Check(trials.twice, lambda _: [make()[0]])
+
+
+SEEDED = {f"pitfall-{name}": make for name, make in PITFALLS.items()} | ALL
+CHECKS = {name: _seeded(make) for name, make in SEEDED.items()} | {
+    "pitfall-unaligned_arrays": Check(trials.unaligned, probes.varied),
+    "pitfall-cache_keys": Check(trials.twice, probes.lookalikes),
+    "pitfall-streams": Check(trials.on_other_streams, probes.varied),
+    "pitfall-disk_cache": Check(processes.with_a_troubled_cache, probes.smallest),
+    "pitfall-fork": Check(processes.across_forks, probes.smallest),
 }
-
-
-def accepted(subject: Subject) -> Iterable[Case]:
-    for make in ALL.values():
-        try:
-            subject.share(case := make()[0])
-        except Exception:
-            continue
-        yield case
+if os.environ.get("HIPGRAPH_LARGE_TESTS") == "1":
+    CHECKS["pitfall-offsets_pass_32_bits"] = Check(trials.only_the_last_is_seven, probes.enormous)

@@ -12,9 +12,8 @@ import numpy as np
 
 from hipgraph.plugin import GraphView
 from hipgraph.runtime.discovery import describe_failure
-from hipgraph.testing.cases import ALL
 from hipgraph.testing.cases.case import Case
-from hipgraph.testing.catalog import CHECKS
+from hipgraph.testing.catalog import CHECKS, SEEDED
 from hipgraph.testing.guard import Fault
 from hipgraph.testing.subject import Declined, Subject
 
@@ -54,7 +53,7 @@ def check(subject: Subject, name: str, failures: Path | None = None) -> Result:
 
 def crashed(subject: Subject, name: str, failures: Path | None) -> Result:
     """The result of a check that ended its process. Only a seeded case is known to be the graph that did it."""
-    return _failed(subject, name, "the process died", ALL[name]()[0] if name in ALL else None, failures)
+    return _failed(subject, name, "the process died", SEEDED[name]()[0] if name in SEEDED else None, failures)
 
 
 def _failed(subject: Subject, name: str, reason: str, case: Case | None, folder: Path | None) -> Result:
@@ -66,9 +65,9 @@ def _failed(subject: Subject, name: str, reason: str, case: Case | None, folder:
 
 def _save(subject: Subject, case: Case, folder: Path, name: str) -> str:
     stem = re.sub(r"[^\w-]+", "_", f"{subject.engine}-{name}")
-    graph_file, inputs_file = folder / f"{stem}.json", folder / f"{stem}.npz"
+    graph_file, inputs_file = folder / f"{stem}.bin", folder / f"{stem}.npz"
     folder.mkdir(parents=True, exist_ok=True)
-    case.save(graph_file)
+    case.save(graph_file)  # as binary, since JSON has no NaN
     arrays: dict[str, Any] = {}
     for tensor in GraphView.of(case).tensors.values():
         if tensor.name in case.arrays:

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from hipgraph.testing.subject import Subject
-
 _NOT_IDLE = "accepts_something"
 
 
@@ -16,8 +14,10 @@ def conformance_tests(engine: str, device: str | None = None, *, rest: str | Non
     # Imported here, since pytest loads this package in every run and `hipgraph run` does without pytest.
     import pytest
 
-    from hipgraph.testing.catalog import CHECKS, accepted
+    from hipgraph.testing.catalog import CHECKS
     from hipgraph.testing.conformance import check
+    from hipgraph.testing.probes import smallest
+    from hipgraph.testing.subject import Subject
 
     subject = Subject(engine, device, rest)
 
@@ -25,7 +25,7 @@ def conformance_tests(engine: str, device: str | None = None, *, rest: str | Non
     def test(name: str, request: pytest.FixtureRequest) -> None:
         subject.open()
         if name == _NOT_IDLE:
-            if not any(accepted(subject)):
+            if not smallest(subject):
                 pytest.fail(f"engine {engine!r} declines every case", pytrace=False)
             return
         result = check(subject, name, Path(request.config.getoption("conformance_failures", "conformance-failures")))

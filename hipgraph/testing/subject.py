@@ -10,15 +10,12 @@ from hipgraph.runtime.knobs import with_settings
 from hipgraph.runtime.plan import Plan
 from hipgraph.runtime.selection import assign
 from hipgraph.runtime.support import Candidate
+from hipgraph.testing.cases.case import Case
 from hipgraph.testing.guard import Fault
 
 
 class Declined(Exception):
-    """The engine takes no node of a case."""
-
-
-class Inapplicable(Declined):
-    """A case needs what the engine's device or installation lacks."""
+    """The engine takes no node of a case, or its device lacks what a check needs."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +42,8 @@ class Subject:
     def share(self, graph: Graph) -> tuple[GraphView, set[NodeInfo]]:
         """The nodes that the engine takes, alone or in groups. It builds nothing, and raises if there are none."""
         view = with_settings(GraphView.of(graph).pruned(), None)
-        candidate = Candidate(registry().engines[self.engine], self.open())
+        device = self.open()
+        candidate = Candidate(registry().engines[self.engine], device)
         assignment = assign(view, [[candidate]])
         refusals = {node: assignment.answers[node][candidate] for node in view.nodes if node not in assignment.owners}
         for node, answer in refusals.items():
@@ -53,11 +51,11 @@ class Subject:
                 raise Fault(f"it does not take {node}: {answer.reason}")
         if not assignment.owners:
             # A reason of the engine's own says more than "it does not know such nodes".
-            node = max(refusals, key=lambda node: type(node.op) in candidate.engine.attribute_types)
+            node = max(refusals, key=lambda node: candidate.engine.knows(node.op))
             raise Declined(f"{node}: {refusals[node].reason}")
         return view, set(assignment.owners)
 
-    def expose(self, graph: Graph) -> None:
+    def expose(self, graph: Case) -> None:
         """Makes outputs of the tensors that pass between the engines, so that they get guard zones too."""
         view, taken = self.share(graph)
         crossing = {
@@ -69,6 +67,7 @@ class Subject:
         for tensor in graph.tensors:
             if tensor.uid in crossing:
                 tensor.set_data_type(tensor.data_type).set_output().set_name(f"between{tensor.uid}")
+                graph.unjudged.add(tensor.name)
 
     def build(self, graph: Graph) -> Plan:
         plan = graph.build(engine=self.engines, device=self.open().id)

@@ -1,6 +1,4 @@
-"""Fixtures, and the rule that tests which need gigabytes are deselected unless HIPGRAPH_LARGE_TESTS=1."""
-
-import os
+"""Fixtures for tests that build a graph and read its results."""
 
 import pytest
 from needs import need_module
@@ -9,18 +7,6 @@ from ops.trial import Trial
 from hipgraph.reference import blocks
 from hipgraph.testing.cases.case import Case
 from hipgraph.testing.guard import run
-
-
-def pytest_configure(config):
-    config.addinivalue_line("markers", "large: needs gigabytes of memory, and HIPGRAPH_LARGE_TESTS=1")
-
-
-def pytest_collection_modifyitems(config, items):
-    """A skip would mean that a tool is missing."""
-    large = [item for item in items if item.get_closest_marker("large")]
-    if large and os.environ.get("HIPGRAPH_LARGE_TESTS") != "1":
-        config.hook.pytest_deselected(items=large)
-        items[:] = [item for item in items if item not in large]
 
 
 @pytest.fixture

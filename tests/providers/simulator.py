@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
-import cases
 import numpy as np
 import torch
 from hipgraph_cupy.gpu import Gpu
@@ -19,6 +18,9 @@ from hipgraph_opencl.queues import queues
 from hipgraph import compiler
 from hipgraph.plugin import Engine, Launcher, Support, hookimpl, raw_bytes
 from hipgraph.runtime.discovery import provider_registered
+from hipgraph.testing.agreement import assert_agree
+from hipgraph.testing.cases import ALL
+from hipgraph.testing.guard import run
 
 # The interpreter has no bfloat16, so it takes the float32 products that AMD's hardware gets.
 HARDWARE = Gpu(cores=132, architecture="gfx942", shared_bytes=232448, warp_size=32, max_threads=256)
@@ -90,10 +92,10 @@ class Simulator(Engine):
 
 
 def check(name):
-    graph, inputs = cases.ALL[name]()
+    graph, inputs = ALL[name]()
     plan = graph.build(Simulator.name)
     assert "Triton" in plan.explain()
-    cases.assert_agree(graph, cases.run(plan, inputs), graph.build("numpy")(inputs))
+    assert_agree(graph, run(plan, inputs), graph.build("numpy")(inputs))
 
 
 if __name__ == "__main__":

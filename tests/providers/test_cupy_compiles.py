@@ -4,7 +4,6 @@ import re
 import struct
 import subprocess
 
-import cases
 import pytest
 from needs import need, need_module
 
@@ -12,6 +11,7 @@ import hipgraph as hg
 from hipgraph.errors import NotSupportedError
 from hipgraph.plugin import GraphView
 from hipgraph.runtime.overrides import SizePattern
+from hipgraph.testing.cases import ALL
 
 GPUS = {
     "sm_90": {"cores": 132, "shared_bytes": 232448, "warp_size": 32, "overlaps": True},
@@ -43,9 +43,9 @@ def check_programs(gpu, programs):
         assert binary.shared_bytes <= gpu.shared_bytes
 
 
-@pytest.mark.parametrize("name", cases.ALL)
+@pytest.mark.parametrize("name", ALL)
 def test_case(name, gpu):
-    check_programs(gpu, gpu.compile(GraphView.of(cases.ALL[name]()[0]).pruned()))
+    check_programs(gpu, gpu.compile(GraphView.of(ALL[name]()[0]).pruned()))
 
 
 def block(batch=8, data_type="half"):
@@ -83,7 +83,7 @@ def test_the_launcher_passes_as_many_arguments_as_triton_declares(gpu):
 @pytest.mark.parametrize("gpu", ["sm_90"], indirect=True)
 def test_no_packed_16_bit_sum_reaches_nvidias_assembler(gpu, tmp_path):
     """Some releases of it drop their constants. Without the workaround, this kernel has several."""
-    (_, binary), _ = gpu.compile(GraphView.of(cases.ALL["conv_with_small_indices"]()[0]))
+    (_, binary), _ = gpu.compile(GraphView.of(ALL["conv_with_small_indices"]()[0]))
     (cubin := tmp_path / "kernel.cubin").write_bytes(binary.code)
     assembly = subprocess.check_output([need_module("triton").knobs.nvidia.nvdisasm.path, cubin], text=True)
     assert "HGMMA" in assembly

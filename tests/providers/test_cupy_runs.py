@@ -1,8 +1,6 @@
 """What only a GPU can show: streams, graph replay, captures, and other libraries' arrays."""
 
 import gc
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -236,21 +234,3 @@ def test_jax_arrays_come_and_go_through_dlpack(cupy, monkeypatch):
     y = plan(x=x)["y"]
     assert isinstance(y, jax.Array)
     np.testing.assert_array_equal(y, expected(image(0)))
-
-
-def test_a_forked_child_is_told_to_spawn(cupy):
-    script = """
-import os, numpy as np, hipgraph as hg
-g = hg.Graph()
-g.relu(g.tensor((4,), data_type="float")).set_output()
-plan = g.build("cupy")
-plan(np.ones(4, "f"))
-if not os.fork():
-    try:
-        plan(np.ones(4, "f"))
-    except hg.ExecutionError as error:
-        print(error, flush=True)
-    os._exit(0)
-os.wait()
-"""
-    assert "spawn" in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60).stdout

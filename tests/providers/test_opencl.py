@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
-import cases
 import pytest
 from needs import need
 
 import hipgraph as hg
+from hipgraph.testing.cases import ALL
+from hipgraph.testing.conformance import check
+from hipgraph.testing.subject import Subject
 
 
 @pytest.fixture
@@ -21,7 +23,7 @@ def as_gpu(monkeypatch):
         monkeypatch.setattr(queue, "target", replace(queue.target, is_gpu=True, cores=16, vector_bytes=16))
 
 
-@pytest.mark.parametrize("name", list(cases.ALL)[::4])
+@pytest.mark.parametrize("name", list(ALL)[::4])
 def test_case_with_gpu_schedules(name, as_gpu):
-    graph, inputs = cases.ALL[name]()
-    cases.assert_agree(graph, cases.run(graph.build("opencl"), inputs), graph.build("numpy")(inputs))
+    result = check(Subject("opencl", rest=None), name)
+    assert result.outcome == "passed", result.reason

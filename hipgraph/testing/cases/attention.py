@@ -1,11 +1,15 @@
 """Attention and its gradients: each feature, alone and combined, from one tile to several with ragged edges."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from hipgraph import ops
-from hipgraph.testing.cases.case import Case, case, cases, wide
+from hipgraph.graph.layout import Dims
+from hipgraph.graph.tensor import Tensor
+from hipgraph.testing.cases.case import Array, Case, Options, case, cases, wide
 
 CAUSAL, BOTTOM = {"use_causal_mask": True}, {"diagonal_alignment": "bottom_right"}
 
@@ -13,24 +17,24 @@ CAUSAL, BOTTOM = {"use_causal_mask": True}, {"diagonal_alignment": "bottom_right
 @dataclass
 class Problem:
     dtype: str
-    dim: tuple  # batch, heads, queries, keys and depth
-    options: dict = field(default_factory=dict)
+    dim: Dims  # batch, heads, queries, keys and depth
+    options: Options = field(default_factory=dict)
     form: str = "packed"
-    kv_heads: tuple = ()
+    kv_heads: Dims = ()
     v_depth: int = 0
-    bias: tuple = ()  # its dims
-    mask: tuple = ()  # the dims of a dropout mask
-    lengths: tuple = ()  # of the queries and of the keys; what lies beyond them is NaN
+    bias: Dims = ()  # its dims
+    mask: Dims = ()  # the dims of a dropout mask
+    lengths: Sequence[Sequence[int]] = ()  # of the queries and of the keys; what lies beyond them is NaN
     sink: bool = False
-    scalars: dict = field(default_factory=dict)  # options that each call passes
+    scalars: Options = field(default_factory=dict)  # options that each call passes
 
-    def spoiled(self, values, side=0):
+    def spoiled(self, values: Array, side: int = 0) -> Array:
         values = np.array(values, np.float64)
         for b, length in enumerate(self.lengths[side] if self.lengths else ()):
             values[b, :, max(length, 0) :] = np.nan
         return values
 
-    def operands(self, g):
+    def operands(self, g: Case) -> tuple[list[Tensor], Options]:
         """q, k and v, and the options that both directions take."""
         batch, heads, queries, keys, depth = self.dim
         k_heads, v_heads = self.kv_heads or (heads, heads)
@@ -51,7 +55,7 @@ class Problem:
         return [g.feed(array, self.dtype, self.form) for array in arrays], options
 
 
-def _column(g, values, dtype="int32"):
+def _column(g: Case, values: Array | Sequence[int] | int, dtype: str = "int32") -> Tensor:
     return g.feed(np.reshape(values, (-1, 1, 1, 1)), dtype)
 
 
@@ -90,51 +94,53 @@ FORWARD = {
 }
 
 
-def _forward(g, problem, tensors, options):
+def _forward(g: Case, problem: Problem, tensors: list[Tensor], options: Options) -> list[Tensor]:
     sink = g.draw((1, problem.dim[1], 1, 1), wide(problem.dtype), mean=2) if problem.sink else None
-    return g.outs(g.sdpa(*tensors, generate_stats=True, sink_token=sink, **options))
+    q, k, v = tensors
+    return g.outs(g.sdpa(q, k, v, generate_stats=True, sink_token=sink, **options))
 
 
 @cases({label: (problem,) for label, problem in (BOTH | FORWARD).items()})
-def sdpa(g, problem):
+def sdpa(g: Case, problem: Problem) -> None:
     _forward(g, problem, *problem.operands(g))
 
 
 @cases({label: (problem,) for label, problem in BOTH.items()})
-def sdpa_backward(g, problem):
+def sdpa_backward(g: Case, problem: Problem) -> None:
     """The forward results are inputs, so that every engine starts from the same ones."""
     twin = Case(g.name)
     names = [tensor.name for tensor in _forward(twin, problem, *problem.operands(twin))]
     results = twin.build(engine="numpy")(twin.arrays)
     o, stats = (problem.spoiled(results[name]) for name in names)
-    tensors, options = problem.operands(g)
-    tensors += [g.feed(x, problem.dtype, problem.form) for x in (o, problem.spoiled(g.rng.normal(size=o.shape)))]
-    tensors.append(g.feed(stats[..., 0] if problem.bias else stats, wide(problem.dtype)))
-    g.outs(g.sdpa_backward(*tensors, compute_dbias=bool(problem.bias), **options))
+    (q, k, v), options = problem.operands(g)
+    result, do = (g.feed(x, problem.dtype, problem.form) for x in (o, problem.spoiled(g.rng.normal(size=o.shape))))
+    saved = g.feed(stats[..., 0] if problem.bias else stats, wide(problem.dtype))
+    g.outs(g.sdpa_backward(q, k, v, result, do, saved, compute_dbias=bool(problem.bias), **options))
 
 
 @case
-def sdpa_file_fields(g):
+def sdpa_file_fields(g: Case) -> None:
     """What files can say and the builder cannot. The scores are whole numbers far from 0."""
     q, k = (g.whole((2, 2, rows, 16), -3, 3) for rows in (37, 45))
-    inputs = {"q": q, "k": k, "v": g.draw(k.dim), "scale": 1.0, "attn_mask": g.whole((2, 1, 1), 100, 200)}
+    inputs: Options = {"q": q, "k": k, "v": g.draw(k.dim), "scale": 1.0, "attn_mask": g.whole((2, 1, 1), 100, 200)}
     inputs |= {"seed": _column(g, 99, "int64"), "offset": _column(g, -1), "dropout_scale": g.uniform((1,), 1, 2)}
     op = ops.Sdpa(causal_mask_bottom_right=True, left_bound=-1, attn_scale_value=9.0, dropout_probability=0.5)
     g.outs(g.add_node(op, inputs, {"o": (), "stats": (2, 2, 37), "max": (), "sum_exp": (), "rng_dump": ()}).values())
 
 
 @case
-def sdpa_backward_file_fields(g):
-    inputs = {port: g.draw((1, 2, 37, 16)) for port in ("q", "k", "v", "o", "do")}
+def sdpa_backward_file_fields(g: Case) -> None:
+    inputs: Options = {port: g.draw((1, 2, 37, 16)) for port in ("q", "k", "v", "o", "do")}
     inputs |= {"stats": g.uniform((1, 2, 37, 1), 3, 4), "dropout_mask": g.draw((37, 37), "bool")}
     inputs |= {"dropout_scale": 2.0, "dropout_scale_inv": g.uniform((1,), 0.2, 0.3)}
     g.outs(g.add_node(ops.SdpaBackward(causal_mask=True), inputs, ("dq", "dk", "dv")).values())
 
 
 @cases({"decode": ("float16", 1, 16, 32), "prefill": ("bfloat16", 140, 64, 64), "only-k": ("float32", 9, 7, 0)})
-def sdpa_paged(g, dtype, queries, k_page, v_page):
+def sdpa_paged(g: Case, dtype: str, queries: int, k_page: int, v_page: int) -> None:
     """A few page numbers lie outside the container."""
-    options, tensors = {}, []
+    options: Options = {}
+    tensors = []
     for port, size in ("k", k_page), ("v", v_page):
         tensors.append(g.draw((11, 2, size, 64) if size else (3, 2, 250, 64), dtype, "tokens"))
         if size:
@@ -143,7 +149,8 @@ def sdpa_paged(g, dtype, queries, k_page, v_page):
             options[f"page_table_{port}"] = g.feed(table, "int32")
     options |= {"seq_len_q": _column(g, [queries, queries, 1]), "seq_len_kv": _column(g, [999, 131, 0])}
     options |= CAUSAL | BOTTOM | {"max_seq_len_kv": 250 if queries > 1 else None}
-    g.outs(g.sdpa(g.draw((3, 4, queries, 64), dtype), *tensors, generate_stats=True, **options))
+    k, v = tensors
+    g.outs(g.sdpa(g.draw((3, 4, queries, 64), dtype), k, v, generate_stats=True, **options))
 
 
 # Type, rows, the token offsets of queries and of keys, and their lengths if tensors give them.
@@ -154,11 +161,18 @@ RAGGED = {
 }
 
 
-def _ragged(g, dtype, rows, q_offsets, kv_offsets, lengths):
+def _ragged(
+    g: Case,
+    dtype: str,
+    rows: int,
+    q_offsets: Sequence[int],
+    kv_offsets: Sequence[int],
+    lengths: Sequence[Sequence[int]],
+) -> tuple[Callable[[Any], Tensor], list[Tensor], Options]:
     """A function that makes a tensor ragged, and the options. Keys count elements, and the others count tokens."""
     tokens, elements = _column(g, q_offsets), _column(g, np.multiply(kv_offsets, 2 * 32), "int64")
 
-    def link(tensor):
+    def link(tensor: Tensor) -> Tensor:
         if tensor.producer:
             g.out(tensor, form="tokens")
         is_key = tensor.dim[1] == 2
@@ -169,17 +183,16 @@ def _ragged(g, dtype, rows, q_offsets, kv_offsets, lengths):
 
 
 @cases(RAGGED)
-def sdpa_ragged(g, *row):
-    link, tensors, options = _ragged(g, *row)
-    o, stats = g.sdpa(*tensors, generate_stats=True, **options)
+def sdpa_ragged(g: Case, *row: Any) -> None:
+    link, (q, k, v), options = _ragged(g, *row)
+    o, stats = g.sdpa(q, k, v, generate_stats=True, **options)
     link(o)
     (g.out if "seq_len_q" in options else link)(stats)
 
 
 @cases(RAGGED)
-def sdpa_backward_ragged(g, dtype, *row):
-    link, tensors, options = _ragged(g, dtype, *row)
-    dim = tensors[0].dim
-    tensors += [link(g.draw(dim, dtype, "tokens", spread=spread)) for spread in (0.2, 1)]
-    for gradient in g.sdpa_backward(*tensors, link(g.uniform((*dim[:3], 1), 3, 4, form="tokens")), **options):
+def sdpa_backward_ragged(g: Case, dtype: str, *row: Any) -> None:
+    link, (q, k, v), options = _ragged(g, dtype, *row)
+    o, do = (link(g.draw(q.dim, dtype, "tokens", spread=spread)) for spread in (0.2, 1))
+    for gradient in g.sdpa_backward(q, k, v, o, do, link(g.uniform((*q.dim[:3], 1), 3, 4, form="tokens")), **options):
         link(gradient)

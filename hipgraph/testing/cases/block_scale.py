@@ -2,7 +2,9 @@
 
 import numpy as np
 
-from hipgraph.testing.cases.case import case, cases
+from hipgraph.graph.layout import Dims
+from hipgraph.graph.tensor import Tensor
+from hipgraph.testing.cases.case import Case, Options, case, cases
 
 # Type, layout, dims, block size, axis, the types of y and scale, and whether they are transposed.
 BLOCKS = {
@@ -16,7 +18,17 @@ BLOCKS = {
 
 
 @cases(BLOCKS)
-def block_scale(g, dtype, form, dim, size, axis, y_type, scale_type, transpose):
+def block_scale(
+    g: Case,
+    dtype: str,
+    form: str,
+    dim: Dims,
+    size: int,
+    axis: int | None,
+    y_type: str,
+    scale_type: str,
+    transpose: bool,
+) -> None:
     """Blocks range from zeros to what the scale cannot cover, and a few are not finite."""
     axis_index, decades = len(dim) - 1 if axis in (None, -1) else axis, 4 if dtype == "float16" else 9
     sizes = [size if a == axis_index else 1 for a in range(len(dim))]
@@ -24,13 +36,13 @@ def block_scale(g, dtype, form, dim, size, axis, y_type, scale_type, transpose):
     levels.flat[3] = 0
     values = g.rng.normal(size=dim) * levels.repeat(size, axis_index)
     values.flat[g.rng.integers(values.size, size=3)] = np.nan, np.inf, -np.inf
-    options = {"data_type": y_type, "scale_data_type": scale_type, "transpose": transpose}
+    options: Options = {"data_type": y_type, "scale_data_type": scale_type, "transpose": transpose}
     y, scale = g.outs(g.block_scale_quantize(g.feed(values, dtype, form), size, axis, **options))
     g.out(g.identity(g.block_scale_dequantize(y, scale, sizes)))
 
 
 @case
-def block_scale_ties(g):
+def block_scale_ties(g: Case) -> None:
     """Quarters up to 6 make scales that are exact, and quotients halfway between two values."""
     x = g.feed(g.rng.integers(-24, 25, (50, 32)) / 4, "float32")
     g.out(g.identity(g.block_scale_dequantize(*g.block_scale_quantize(x, 8, data_type="fp4_e2m1"), 8)))
@@ -38,7 +50,7 @@ def block_scale_ties(g):
 
 
 @case
-def block_scale_partial_blocks(g):
+def block_scale_partial_blocks(g: Case) -> None:
     x = g.draw((3, 21, 37), "fp8_e4m3", "transposed")
     g.out(g.identity(g.block_scale_dequantize(x, g.draw((3, 3, 3), "float16"), (8, 16))))
     exponents = g.whole((3, 21, 2), -9, 9, "int8")
@@ -46,8 +58,8 @@ def block_scale_partial_blocks(g):
 
 
 @cases(["float16", "float32"])
-def block_scale_matmul(g, dtype):
-    def operand(dim, stored, blocks, constant):
+def block_scale_matmul(g: Case, dtype: str) -> None:
+    def operand(dim: Dims, stored: str, blocks: Dims, constant: bool) -> Tensor:
         scale = g.feed(2.0 ** g.rng.integers(-3, 1, np.floor_divide(dim, blocks)), "fp8_e8m0", constant=constant)
         return g.block_scale_dequantize(g.draw(dim, stored, constant=constant), scale, blocks).set_data_type(dtype)
 

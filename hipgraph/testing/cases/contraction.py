@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from hipgraph.testing.cases.case import FLOATS, case, cases
+from hipgraph.graph.layout import Dims
+from hipgraph.testing.cases.case import FLOATS, Case, Options, case, cases
 
 LAST, PACKED = "channels_last", "packed"
 
@@ -57,7 +58,7 @@ CONVOLUTIONS = {
 
 
 @cases(CONVOLUTIONS)
-def conv(g, dtype, form, image, weight, attributes):
+def conv(g: Case, dtype: str, form: str, image: Dims, weight: Dims, attributes: Options) -> None:
     """The weight is an input in one convolution and a constant, which engines may repack, in the other."""
     x, spread = g.draw(image, dtype, form), math.prod(weight[1:]) ** -0.5
     g.out(g.conv_fprop(x, g.draw(weight, dtype, form, spread=spread), **attributes))
@@ -67,14 +68,14 @@ def conv(g, dtype, form, image, weight, attributes):
 
 
 @case
-def conv_changes_layout_and_type(g):
+def conv_changes_layout_and_type(g: Case) -> None:
     x, w = g.draw((2, 32, 9, 9), "float16", LAST), g.draw((40, 32, 3, 3), "float16", spread=0.06)
     g.out(g.conv_fprop(x, w, padding=1), "float32", PACKED)
     g.out(g.conv_fprop(x, g.draw((8, 32, 1, 1), "float32", spread=0.2)), "float16", "gaps")
 
 
 @cases([("float16", LAST), ("float32", PACKED)])
-def conv_keeps_nan_local(g, dtype, form):
+def conv_keeps_nan_local(g: Case, dtype: str, form: str) -> None:
     """Padding a tile with zero weights must not spread a NaN to outputs that do not read it."""
     x = g.sprinkled((2, 19, 12, 13), [np.nan], dtype, form, share=0.001)
     g.out(g.conv_fprop(x, g.draw((24, 19, 3, 3), dtype, spread=0.08, constant=True), padding=1))
@@ -109,19 +110,19 @@ MATMULS = {
 
 
 @cases(MATMULS)
-def matmul(g, dtype, a, a_form, b, b_form):
+def matmul(g: Case, dtype: str, a: Dims, a_form: str, b: Dims, b_form: str) -> None:
     g.out(g.draw(a, dtype, a_form) @ g.draw(b, dtype, b_form, spread=a[-1] ** -0.5))
 
 
 @cases(["float16", "float32"])
-def matmul_epilogue(g, dtype):
+def matmul_epilogue(g: Case, dtype: str) -> None:
     x, w = g.draw((2, 45, 64), dtype), g.draw((64, 72), dtype, spread=1 / 8, constant=True)
     linear = g.out(x @ w + g.draw((72,), dtype, constant=True))
     g.out(g.gelu(linear) * g.uniform((2, 45, 1), 0.25, 1, dtype) + g.draw((2, 45, 72), dtype), form="transposed")
 
 
 @case
-def matmul_mixed_types(g):
+def matmul_mixed_types(g: Case) -> None:
     a = g.draw((40, 48), "float16")
     g.out(a @ g.draw((48, 24), "float16"), "float32")
     g.out(a @ g.draw((48, 24), "bfloat16"))
@@ -130,20 +131,20 @@ def matmul_mixed_types(g):
 
 
 @case
-def matmul_float32_is_not_tf32(g):
+def matmul_float32_is_not_tf32(g: Case) -> None:
     """These operands need 13 bits, and their products and sums are exact in float32."""
     g.out(g.whole((64, 64), 4097, 8191) @ g.whole((64, 64), -3, 3), exact=True)
 
 
 @case
-def conv_with_small_indices(g):
+def conv_with_small_indices(g: Case) -> None:
     """Under 128 pixels in two images, so that a compiler may narrow the padding masks' arithmetic to bytes."""
     x = g.draw((2, 512, 7, 7), "float16", "channels_last")
     g.out(g.conv_fprop(x, g.draw((512, 512, 3, 3), "float16", spread=1 / 64, constant=True), padding=1))
 
 
 @case
-def matmul_keeps_all_of_float32(g):
+def matmul_keeps_all_of_float32(g: Case) -> None:
     """A permutation matrix must pass every bit through, from the largest finite values to tiny ones."""
     values = g.rng.normal(size=(64, 48)) * 10.0 ** g.rng.integers(-30, 30, (64, 48))
     values[0, :2] = np.finfo(np.float32).max, np.finfo(np.float32).min

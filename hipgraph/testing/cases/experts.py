@@ -1,15 +1,19 @@
 """Grouped matrix products, with empty groups and routing that points anywhere."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from hipgraph.testing.cases.case import case, cases
+from hipgraph.graph.layout import Dims
+from hipgraph.graph.tensor import Tensor
+from hipgraph.testing.cases.case import Array, Case, case, cases
 
 
-def _offsets(g, values, dtype="int32"):
+def _offsets(g: Case, values: Sequence[int], dtype: str = "int32") -> Tensor:
     return g.feed(np.reshape(values, (-1, 1, 1)), dtype)
 
 
-def _routing(g, values):
+def _routing(g: Case, values: Array) -> Tensor:
     return g.feed(np.reshape(values, (1, -1, 1)), "int32")
 
 
@@ -24,14 +28,14 @@ GROUPS = {
 
 
 @cases(GROUPS)
-def moe(g, dtype, form, tokens, weight, offsets):
-    token, offsets = g.draw((1, tokens, weight[1]), dtype), _offsets(g, offsets)
+def moe(g: Case, dtype: str, form: str, tokens: int, weight: Dims, starts: Sequence[int]) -> None:
+    token, offsets = g.draw((1, tokens, weight[1]), dtype), _offsets(g, starts)
     g.out(g.moe_grouped_matmul(token, g.draw(weight, dtype, form, spread=weight[1] ** -0.5), offsets))
     g.out(g.moe_grouped_matmul_bwd(g.draw((1, tokens, weight[2]), dtype, form), token, offsets))
 
 
 @cases(["float16", "float32"])
-def moe_layer(g, dtype):
+def moe_layer(g: Case, dtype: str) -> None:
     """Each of 70 tokens goes to two experts and comes back. Six groups share three experts."""
     order, offsets = g.rng.permutation(140), _offsets(g, [0, 20, 21, 90, 90, 133])
     index, ks = _routing(g, order // 2), _routing(g, order % 2)
@@ -41,7 +45,7 @@ def moe_layer(g, dtype):
 
 
 @case
-def moe_stray_routing(g):
+def moe_stray_routing(g: Case) -> None:
     """The first rows belong to no group. Destinations repeat, and some would wrap into range in 32 bits."""
     token, weight = g.draw((1, 90, 32), "float16"), g.draw((4, 32, 40), "float16", spread=0.2)
     offsets, index = _offsets(g, [9, 30, 20, 70], "int64"), g.rng.integers(-5, 28, 90)
@@ -53,9 +57,9 @@ def moe_stray_routing(g):
 
 
 @cases(["float16", "float32"])
-def moe_keeps_nan_local(g, dtype):
-    token, doutput, weight = (g.rng.normal(size=dim) for dim in ((1, 80, 32), (1, 80, 24), (4, 32, 24)))
-    token[0, :2] = token[0, 21:30] = doutput[0, :2] = doutput[0, 21:30] = weight[1:3] = np.nan
-    token, offsets = g.feed(token, dtype), _offsets(g, [2, 21, 30, 30])
+def moe_keeps_nan_local(g: Case, dtype: str) -> None:
+    rows, doutput, weight = (g.rng.normal(size=dim) for dim in ((1, 80, 32), (1, 80, 24), (4, 32, 24)))
+    rows[0, :2] = rows[0, 21:30] = doutput[0, :2] = doutput[0, 21:30] = weight[1:3] = np.nan
+    token, offsets = g.feed(rows, dtype), _offsets(g, [2, 21, 30, 30])
     g.out(g.moe_grouped_matmul(token, g.feed(weight, dtype), offsets))
     g.out(g.moe_grouped_matmul_bwd(g.feed(doutput, dtype), token, offsets), form="packed")

@@ -1,23 +1,26 @@
 """Graphs of several nodes, where a compiler has choices: some written out, and some drawn at random."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
-from hipgraph.testing.cases.case import LAYOUTS, case, cases
+from hipgraph.graph.tensor import Tensor
+from hipgraph.testing.cases.case import LAYOUTS, Case, case, cases
 
 
-def _conv(g, x, filters, size, dtype, constant=True, **attributes):
+def _conv(g: Case, x: Tensor, filters: int, size: int, dtype: str, constant: bool = True, **attributes: Any) -> Tensor:
     weight = (filters, x.dim[1], size, size)
     w = g.draw(weight, dtype, spread=math.prod(weight[1:]) ** -0.5, constant=constant)
     return g.conv_fprop(x, w, padding=size // 2, **attributes)
 
 
-def _batchnorm(g, x):
+def _batchnorm(g: Case, x: Tensor) -> Tensor:
     mean, scale, bias = (g.draw(x.dim[1:2], mean=centre, spread=0.2, constant=True) for centre in (0, 1, 0))
     return g.batchnorm_inference_variance_ext(x, mean, g.uniform(x.dim[1:2], 0.5, 2, constant=True), scale, bias)
 
 
 @cases([("float16", "channels_last"), ("float32", "packed")])
-def residual_network(g, dtype, form):
+def residual_network(g: Case, dtype: str, form: str) -> None:
     x = g.draw((2, 3, 33, 31), dtype, form)
     x = g.max_pool(g.relu(_batchnorm(g, _conv(g, x, 32, 3, dtype, stride=2))), 3, 2, 1)
     y = _batchnorm(g, _conv(g, g.relu(_batchnorm(g, _conv(g, x, 16, 1, dtype))), 32, 3, dtype))
@@ -26,7 +29,7 @@ def residual_network(g, dtype, form):
 
 
 @case
-def shared_convolution(g):
+def shared_convolution(g: Case) -> None:
     """A batch norm cannot fold into a weight whose convolution is also read as it is."""
     y = _conv(g, g.draw((2, 16, 8, 8), "float16", "channels_last"), 16, 3, "float16")
     g.out(_batchnorm(g, y))
@@ -34,7 +37,7 @@ def shared_convolution(g):
 
 
 @case
-def padding_follows_the_producer(g):
+def padding_follows_the_producer(g: Case) -> None:
     """Padding is zero after the exponential, and not before it."""
     x = g.exp(g.draw((2, 16, 7, 8), spread=0.5))
     g.out(_conv(g, x, 16, 3, "float32"))
@@ -43,15 +46,15 @@ def padding_follows_the_producer(g):
 
 
 @cases(["float16", "float32"])
-def encoder_decoder(g, dtype):
+def encoder_decoder(g: Case, dtype: str) -> None:
     """Small whole numbers keep the sums exact, so every engine finds the same indices."""
     x, w = g.whole((2, 16, 12, 12), -2, 2, dtype, "channels_last"), g.whole((16, 16, 3, 3), -1, 1, dtype, constant=True)
-    y, index = g.resample(g.relu(g.conv_fprop(x, w, padding=1)), "maxpool", 2, generate_index=True)
+    y, index = g.indexed_pool(g.relu(g.conv_fprop(x, w, padding=1)), 2)
     g.out(g.max_unpool(y * 2 - 1, index, 2) + x, exact=True)
 
 
 @cases(["float16", "float32"])
-def attention(g, dtype):
+def attention(g: Case, dtype: str) -> None:
     x = g.draw((2, 19, 64), dtype)
     normal = g.layernorm(x, g.draw((64,), dtype, mean=1, spread=0.1), g.draw((64,), dtype, spread=0.1))[0]
     heads = g.transpose(g.reshape(normal, (2, 19, 4, 16)), (0, 2, 1, 3))
@@ -62,7 +65,7 @@ def attention(g, dtype):
 
 
 @cases([0, 1])
-def reductions_feed_each_other(g, axis):
+def reductions_feed_each_other(g: Case, axis: int) -> None:
     x = g.draw((45, 70), mean=1)
     centred = x - g.out(g.reduction(x, "avg", axis))
     variance = g.reduction(centred * centred, "avg", axis)
@@ -71,14 +74,14 @@ def reductions_feed_each_other(g, axis):
 
 
 @case
-def reads_its_own_transpose(g):
+def reads_its_own_transpose(g: Case) -> None:
     y = g.out(g.tanh(g.draw((40, 40))))
     g.out(y + g.transpose(y))
     g.out(g.reduction(y, "max", 0) * g.reduction(y, "max", 1))
 
 
 @case
-def deep_diamonds(g):
+def deep_diamonds(g: Case) -> None:
     """Inlining without sharing would double the expression at each level."""
     x = g.draw((300,))
     for _ in range(40):
@@ -87,71 +90,73 @@ def deep_diamonds(g):
 
 
 @case
-def many_inputs(g):
+def many_inputs(g: Case) -> None:
     """More pointers than the arguments of one OpenCL kernel hold."""
-    g.out(sum(g.whole((5, 8), -9, 9) for _ in range(150)), exact=True)
+    first, *others = (g.whole((5, 8), -9, 9) for _ in range(150))
+    g.out(sum(others, 0 + first), exact=True)
 
 
 class Grower:
     """Adds random nodes to a graph of rank-4 tensors. Its steps keep values near 1, and are all continuous."""
 
-    def __init__(self, g, dtype):
+    def __init__(self, g: Case, dtype: str) -> None:
         self.g, self.dtype = g, dtype
         dim = [g.pick(sizes) for sizes in ((1, 2, 3), (4, 6, 16), (5, 8, 12), (7, 8, 16))]
         self.tensors = [self.fresh(dim)]
 
-    def fresh(self, dim, **options):
+    def fresh(self, dim: Sequence[int], **options: Any) -> Tensor:
         return self.g.draw(dim, self.dtype, self.g.pick(LAYOUTS[:2] * 2 + LAYOUTS[:5]), **options)
 
-    def grow(self):
+    def grow(self) -> None:
         cheap = [self.activate, self.broadcast, self.join, self.transpose, self.reshape]
         costly = [self.reduce, self.pool, self.matmul, self.conv, self.softmax, self.gather]
         step = self.g.pick(cheap * 3 + costly)
         self.tensors.append(step(self.g.pick(self.tensors[-2:])))
 
-    def activate(self, x):
+    def activate(self, x: Tensor) -> Tensor:
         return self.g.pointwise(self.g.pick(["relu", "tanh", "gelu", "abs", "swish", "elu", "sin"]), x)
 
-    def broadcast(self, x):
+    def broadcast(self, x: Tensor) -> Tensor:
         dim = [self.g.pick([1, d]) for d in x.dim][self.g.pick([0, 0, 1, 3]) :]
         other = self.fresh(dim, constant=self.g.pick([False, True]))
         return self.g.pointwise(self.g.pick(["add", "sub", "mul", "max"]), x, other)
 
-    def join(self, x):
+    def join(self, x: Tensor) -> Tensor:
         """Combines x with an earlier tensor, which is then read twice."""
         peers = [t for t in self.tensors if t is not x and math.prod(t.dim) == math.prod(x.dim)]
         other = self.g.pick(peers) if peers else self.fresh(x.dim)
         return x + 0.5 * (other if other.dim == x.dim else self.g.reshape(other, x.dim))
 
-    def transpose(self, x):
+    def transpose(self, x: Tensor) -> Tensor:
         return self.g.transpose(x, self.g.rng.permutation(4))
 
-    def reshape(self, x):
+    def reshape(self, x: Tensor) -> Tensor:
         return self.g.reshape(x, self.g.rng.permutation(x.dim))
 
-    def reduce(self, x):
+    def reduce(self, x: Tensor) -> Tensor:
         axes = self.g.rng.permutation(4)[: self.g.pick([1, 2])]
         return x + 0.5 * self.g.reduction(x, self.g.pick(["avg", "max", "min"]), axes)
 
-    def pool(self, x):
-        return self.g.pick([self.g.max_pool, self.g.avg_pool])(x, 3, self.g.pick([1, 2]), 1)
+    def pool(self, x: Tensor) -> Tensor:
+        pool = self.g.max_pool if self.g.pick([True, False]) else self.g.avg_pool
+        return pool(x, 3, self.g.pick([1, 2]), 1)
 
-    def matmul(self, x):
+    def matmul(self, x: Tensor) -> Tensor:
         return x @ self.fresh((x.dim[-1], self.g.pick([5, 16])), spread=x.dim[-1] ** -0.5)
 
-    def conv(self, x):
+    def conv(self, x: Tensor) -> Tensor:
         return _conv(self.g, x, self.g.pick([5, 16]), self.g.pick([1, 3]), self.dtype, self.g.pick([False, True]))
 
-    def softmax(self, x):
+    def softmax(self, x: Tensor) -> Tensor:
         return self.g.softmax(x, self.g.pick(range(4)))
 
-    def gather(self, x):
+    def gather(self, x: Tensor) -> Tensor:
         axis = self.g.pick(range(4))
         return self.g.gather(x, self.g.whole((6,), -x.dim[axis], x.dim[axis], "int32"), axis)
 
 
 @cases(range(20))
-def random_graph(g, seed):
+def random_graph(g: Case, seed: int) -> None:
     grower = Grower(g, "float16" if seed % 4 == 3 else "float32")
     for _ in range(9):
         grower.grow()
@@ -161,7 +166,7 @@ def random_graph(g, seed):
 
 
 @case
-def views_into_masked_loads(g):
+def views_into_masked_loads(g: Case) -> None:
     """A narrow view under a mask simplifies to its load, which must not be given its strides twice."""
     index = g.whole((5,), -2, 9, "int32")
     g.out(g.gather(g.cast(g.draw((8,), "float16", "gaps"), "half"), index))
@@ -170,7 +175,7 @@ def views_into_masked_loads(g):
 
 
 @case
-def chain_of_views(g):
+def chain_of_views(g: Case) -> None:
     x = g.draw((6, 35))
     for step in range(40):
         x = g.transpose(g.reshape(x, [(6, 35), (10, 21), (14, 15)][step % 3]))
@@ -178,5 +183,5 @@ def chain_of_views(g):
 
 
 @case
-def scatter_into_one_cell(g):
+def scatter_into_one_cell(g: Case) -> None:
     g.out(g.max_unpool(g.draw((2, 3, 4, 4)), g.whole((2, 3, 4, 4), -1, 1, "int32"), 1, output_dim=1))

@@ -1,22 +1,23 @@
 """Reshape, transpose and gather."""
 
-from hipgraph.testing.cases.case import LAYOUTS, TYPES, case, cases
+from hipgraph.graph.layout import Dims
+from hipgraph.testing.cases.case import LAYOUTS, TYPES, Case, case, cases
 
 
 @cases(list(zip(LAYOUTS, ("float32", "float16", "int64", "bool", "uint8", "bfloat16"), strict=True)))
-def views(g, form, dtype):
+def views(g: Case, form: str, dtype: str) -> None:
     x = g.draw((4, 6, 5, 8), dtype, form)
     g.out(g.reshape(x, (15, -1, 2)))
     g.out(g.transpose(g.reshape(g.transpose(x, (2, 0, 3, 1)), (10, 4, 24)), (1, -1, 0)))
 
 
 @cases({"tiles": ((128, 256), "float16"), "ragged": ((3, 67, 131), "float32")})
-def transpose(g, dim, dtype):
+def transpose(g: Case, dim: Dims, dtype: str) -> None:
     g.out(g.transpose(g.draw(dim, dtype)))
 
 
 @case
-def moving_converts(g):
+def moving_converts(g: Case) -> None:
     """Large integers and doubles arrive unrounded, and an output of another type is converted once."""
     for dtype, result in zip(TYPES, (*TYPES[1:], TYPES[0]), strict=True):
         x = g.draw((6, 8), dtype, spread=100)
@@ -34,7 +35,7 @@ GATHERS = {
 
 
 @cases(GATHERS)
-def gather(g, dtype, form, dim, axis, index_dim, index_type):
+def gather(g: Case, dtype: str, form: str, dim: Dims, axis: int, index_dim: Dims, index_type: str) -> None:
     """Some indices are negative, and some out of range, even by a multiple of 2^32."""
     index = g.rng.integers(-dim[axis] - 10, dim[axis] + 10, index_dim)
     index.flat[:4] = [-dim[axis] - 1, -dim[axis], dim[axis], 2**32 + 1]
@@ -42,7 +43,7 @@ def gather(g, dtype, form, dim, axis, index_dim, index_type):
 
 
 @case
-def gather_between_arithmetic(g):
+def gather_between_arithmetic(g: Case) -> None:
     """An index out of range gives 0, and not the producer's value at 0."""
     table, index = g.draw((20, 16), constant=True), g.whole((4, 9), -12, 12, "int32")
     g.out(g.gather(g.exp(g.draw((20, 16))), index * 2) + g.gather(table, index))

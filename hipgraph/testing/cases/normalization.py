@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from hipgraph.testing.cases.case import case, cases
+from hipgraph.graph.layout import Dims
+from hipgraph.testing.cases.case import Case, case, cases
 
 LAST, PACKED = "channels_last", "packed"
 
@@ -16,7 +17,7 @@ LAST, PACKED = "channels_last", "packed"
         "int8": ("int8", "reversed", (2, 4, 19), False),
     }
 )
-def batchnorm(g, dtype, form, dim, constant):
+def batchnorm(g: Case, dtype: str, form: str, dim: Dims, constant: bool) -> None:
     x, channels = g.draw(dim, dtype, form), dim[1:2]
     wide = "float64" if dtype == "float64" else "float32"
     mean, scale, bias = (g.draw(channels, wide, constant=constant) for _ in range(3))
@@ -40,7 +41,7 @@ LAYERNORMS = {
 
 
 @cases(LAYERNORMS)
-def layernorm(g, dtype, form, dim, scale_dim):
+def layernorm(g: Case, dtype: str, form: str, dim: Dims, scale_dim: Dims) -> None:
     x = g.draw(dim, dtype, form, mean=1)
     scale, bias = (g.draw(scale_dim, dtype, constant=form == PACKED) for _ in range(2))
     for result in g.layernorm(x, scale, bias, forward_phase="training"):
@@ -48,7 +49,7 @@ def layernorm(g, dtype, form, dim, scale_dim):
 
 
 @case
-def layernorm_special_rows(g):
+def layernorm_special_rows(g: Case) -> None:
     values = g.rng.normal(size=(12, 64))
     values[1], values[2, 5], values[3, 63] = 0, np.nan, np.inf
     g.out(g.layernorm(g.feed(values, "float32"), g.draw((64,)), g.draw((64,)), g.parameter(0.01, "float32"))[0])
@@ -69,12 +70,12 @@ SOFTMAXES = {
 
 
 @cases(SOFTMAXES)
-def softmax(g, dtype, form, dim, axis):
+def softmax(g: Case, dtype: str, form: str, dim: Dims, axis: int) -> None:
     g.out(g.softmax(g.whole(dim, -3, 3, dtype, form) if dtype == "int8" else g.draw(dim, dtype, form), axis))
 
 
 @cases([40, 5000])
-def softmax_special_rows(g, length):
+def softmax_special_rows(g: Case, length: int) -> None:
     """A running maximum must get past leading -inf, and large scores must not overflow."""
     values = g.rng.integers(-8, 8, (8, length)) / 4
     values[0], values[1, :-3], values[2, 3:] = -np.inf, -np.inf, -np.inf

@@ -5,14 +5,15 @@ import itertools
 import ml_dtypes
 import numpy as np
 
+from hipgraph.graph.layout import Dims
 from hipgraph.ops import PointwiseMode
-from hipgraph.testing.cases.case import FLOATS, INTEGERS, LAYOUTS, TYPES, case, cases, dtype_of
+from hipgraph.testing.cases.case import FLOATS, INTEGERS, LAYOUTS, TYPES, Array, Case, Options, case, cases, dtype_of
 
 MODES = [str(mode) for mode in PointwiseMode]
 BACKWARD = [mode for mode in MODES if mode.endswith("_bwd")]
 UNARY = [str(mode) for mode in PointwiseMode if mode.arity == 1 and mode is not PointwiseMode.GEN_INDEX]
 BINARY = [str(mode) for mode in PointwiseMode if mode.arity == 2 and str(mode) not in BACKWARD]
-SETTINGS = [
+SETTINGS: list[tuple[str, Options]] = [
     ("relu", {"relu_lower_clip_slope": 0.1}),
     ("relu", {"relu_upper_clip": 1.0}),
     ("relu", {"relu_lower_clip": -0.5, "relu_upper_clip": 1.0}),
@@ -26,7 +27,7 @@ SIZES = {"float32": (3, 5, 7, 11), "float16": (2, 8, 4, 16), "bfloat16": (1, 3, 
 
 
 @cases(FLOATS)
-def unary(g, dtype):
+def unary(g: Case, dtype: str) -> None:
     x = g.sprinkled(SIZES[dtype], SPECIALS, dtype)
     for mode in UNARY:
         g.out(g.pointwise(mode, x))
@@ -35,13 +36,13 @@ def unary(g, dtype):
 
 
 @cases(["unary", "binary", "backward"])
-def modes_after_matmul(g, family):
+def modes_after_matmul(g: Case, family: str) -> None:
     """A contraction's epilogue may have a code generator of its own. The product is 0, so x keeps its values."""
     nothing = g.draw((40, 32)) @ g.feed(np.zeros((32, 24)), "float32")
     x = nothing + g.sprinkled((40, 24), SPECIALS if family != "backward" else [np.nan, 0.0, 1.0, 30, -30])
-    others = [] if family == "unary" else [g.draw(x.dim)]
+    a, b = (x, None) if family == "unary" else (g.draw(x.dim), x)
     for mode in {"unary": UNARY, "binary": BINARY, "backward": BACKWARD}[family]:
-        g.out(g.pointwise(mode, *others, x))
+        g.out(g.pointwise(mode, a, b))
     if family == "binary":
         whole = g.cast(nothing + g.whole(x.dim, -99, 99), "int32")
         g.out(whole / g.whole(x.dim, -3, 3, "int32"), exact=True)
@@ -50,7 +51,7 @@ def modes_after_matmul(g, family):
 
 
 @cases(FLOATS)
-def binary(g, dtype):
+def binary(g: Case, dtype: str) -> None:
     """Every pair of special values, then ordinary ones."""
     pairs = np.concatenate([list(itertools.product(SPECIALS, repeat=2)), g.rng.normal(size=(975, 2))])
     a, b = (g.feed(column, dtype) for column in pairs.T)
@@ -61,7 +62,7 @@ def binary(g, dtype):
 
 
 @cases(FLOATS)
-def backward(g, dtype):
+def backward(g: Case, dtype: str) -> None:
     dy = g.draw(SIZES[dtype], dtype)
     x = g.sprinkled(SIZES[dtype], [np.nan, 0.0, 1.0, -0.5, 30, -30, 1e4, -1e4], dtype)
     for mode in BACKWARD:
@@ -72,7 +73,7 @@ def backward(g, dtype):
 
 
 @cases(["float32", "float64"])
-def extremes(g, dtype):
+def extremes(g: Case, dtype: str) -> None:
     """The activations saturate without overflow, and keep their relative accuracy near zero."""
     far = [sign * size for size in (21, 50, 89, 200, 750, 1e10, np.finfo(dtype).max / 4) for sign in (1, -1)]
     x, dy = g.sprinkled((512,), far, dtype), g.draw((512,), dtype)
@@ -84,7 +85,7 @@ def extremes(g, dtype):
         g.out(g.pointwise(mode, tiny))
 
 
-def _edges(dtype):
+def _edges(dtype: str) -> Array:
     if dtype == "bool":
         return np.array([False, True])
     limits = np.iinfo(dtype)
@@ -93,7 +94,7 @@ def _edges(dtype):
 
 
 @cases([*INTEGERS, "bool"])
-def integer(g, dtype):
+def integer(g: Case, dtype: str) -> None:
     """Every pair of edge values, so wrapping, x / 0 and the lowest / -1 all occur."""
     a, b = (g.feed(grid) for grid in np.meshgrid(_edges(dtype), _edges(dtype)))
     for mode in BINARY:
@@ -107,7 +108,7 @@ def integer(g, dtype):
 
 
 @cases(TYPES)
-def cast(g, dtype):
+def cast(g: Case, dtype: str) -> None:
     if dtype in FLOATS:
         limits = [sign * 2.0**bits + step for bits in (7, 8, 31, 63) for sign in (1, -1) for step in (-1, -0.5, 0, 1)]
         ties = [1 + 2.0**-bits * odd for bits in (8, 11, 24) for odd in (1, 3)]
@@ -122,7 +123,7 @@ def cast(g, dtype):
 
 
 @case
-def cast_rounds_in_a_chain(g):
+def cast_rounds_in_a_chain(g: Case) -> None:
     x = g.draw((33, 20), spread=100)
     for narrow in ("float16", "bfloat16", "int8", "uint8", "int32", "bool"):
         g.out(g.cast(g.cast(x, narrow), "float32"))
@@ -131,7 +132,7 @@ def cast_rounds_in_a_chain(g):
 
 
 @cases(LAYOUTS[1:])
-def layouts(g, form):
+def layouts(g: Case, form: str) -> None:
     dim = (2, 12, 5, 8)
     a, b = g.draw(dim, "float32", form), g.draw(dim, "float16")
     g.out(a + b)
@@ -140,7 +141,7 @@ def layouts(g, form):
 
 
 @cases([("float32", "packed"), ("float16", "channels_last")])
-def broadcast(g, dtype, form):
+def broadcast(g: Case, dtype: str, form: str) -> None:
     y = g.draw((3, 16, 5, 8), dtype, form)
     for number, dim in enumerate([(1,), (8,), (5, 1), (16, 1, 1), (3, 1, 1, 1), (3, 1, 5, 8), (1, 16, 1, 8)]):
         g.out(y * g.draw(dim, dtype, constant=number % 2))
@@ -148,7 +149,7 @@ def broadcast(g, dtype, form):
 
 
 @case
-def outer_broadcast(g):
+def outer_broadcast(g: Case) -> None:
     column, row = g.draw((37, 1)), g.draw((1, 50))
     g.out(column - row)
     g.out(g.binary_select(column, 0.5, g.cmp_gt(column, row)))
@@ -156,7 +157,7 @@ def outer_broadcast(g):
 
 
 @case
-def scalars(g):
+def scalars(g: Case) -> None:
     x, n = g.draw((7, 24), "float16"), g.whole((7, 24), -100, 100, "int32")
     g.out(2 - x / 3)
     g.out(x * g.parameter(0.37, "float32") + g.parameter(-2, "int32"))
@@ -170,14 +171,14 @@ def scalars(g):
 
 
 @case
-def mixed_types(g):
+def mixed_types(g: Case) -> None:
     tensors = [g.whole((9, 16), 0, 100, dtype) for dtype in TYPES]
     for a, b in itertools.combinations(tensors, 2):
         g.out(a - b, exact=True)
 
 
 @case
-def logic_reads_its_own_type(g):
+def logic_reads_its_own_type(g: Case) -> None:
     """Values that would turn to zero in the compute type."""
     tiny, wide = g.feed([1e-60, 0, -1e-300, 1] * 4, "float64"), g.feed([2**32, 2**40, 0, 0] * 4, "int64")
     x = g.draw((16,))
@@ -189,7 +190,7 @@ def logic_reads_its_own_type(g):
 
 
 @case
-def compute_types(g):
+def compute_types(g: Case) -> None:
     x, wide = g.draw((5, 16)), g.draw((5, 16), "float64")
     g.out(g.exp(x, compute_data_type="float64"), "float64")
     g.out(g.identity(wide, compute_data_type="float32"))
@@ -198,7 +199,7 @@ def compute_types(g):
 
 
 @case
-def gen_index(g):
+def gen_index(g: Case) -> None:
     x = g.draw((3, 4, 5, 8), form="channels_last")
     for axis, dtype in zip((0, 1, -2, -1), ("int32", "float16", "int64", "uint8"), strict=True):
         g.out(g.gen_index(x, axis), dtype)
@@ -206,12 +207,12 @@ def gen_index(g):
 
 
 @cases({"one": ((1,),), "prime": ((100003,),), "large": ((5, 64, 64, 64),), "rank-7": ((2, 3, 1, 2, 5, 1, 3),)})
-def sizes(g, dim):
+def sizes(g: Case, dim: Dims) -> None:
     g.out(g.relu(g.draw(dim, "float16") + g.draw(dim, "float16")))
 
 
 @case
-def constants_only(g):
+def constants_only(g: Case) -> None:
     a, b = g.draw((6, 10), constant=True), g.draw((10,), "float16", constant=True)
     folded = g.out(g.tanh(a * b))
     g.out(folded + g.draw((6, 10)))

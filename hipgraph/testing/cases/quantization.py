@@ -3,11 +3,11 @@
 import numpy as np
 
 from hipgraph import Quantization
-from hipgraph.testing.cases.case import case, cases
+from hipgraph.testing.cases.case import Case, case, cases
 
 
 @cases(["float32", "float16", "float64"])
-def quantize(g, dtype):
+def quantize(g: Case, dtype: str) -> None:
     """Halves are ties under the first scale. Under the second, a multiplication by 1 / scale would round otherwise."""
     halves = np.arange(-300, 300) / 2
     x = g.feed([np.nan, np.inf, -np.inf, 6e4, -6e4, -0.0, 1e-3, 0.49, *halves / 4, *halves * 0.3], dtype)
@@ -18,7 +18,7 @@ def quantize(g, dtype):
 
 
 @case
-def dequantize(g):
+def dequantize(g: Case) -> None:
     for stored, zero_point in (("uint8", 200), ("int8", -100), ("int32", 0)):
         x = g.draw((7, 48), stored)
         for result in ("float32", "bfloat16", "float64"):
@@ -26,7 +26,7 @@ def dequantize(g):
 
 
 @cases(["packed", "channels_last"])
-def quantize_per_axis(g, form):
+def quantize_per_axis(g: Case, form: str) -> None:
     x = g.draw((3, 16, 5, 4), "float32", form, spread=4)
     for axis in (0, 1, -1):
         count = x.dim[axis]
@@ -35,11 +35,11 @@ def quantize_per_axis(g, form):
 
 
 @cases([("uint8", "packed"), ("int8", "channels_last")])
-def quantized_pool_unpool(g, stored, form):
+def quantized_pool_unpool(g: Case, stored: str, form: str) -> None:
     """Empty cells and zero padding hold real zero, which is the zero point."""
     q, other = Quantization(0.1, 90), Quantization(0.23, 17)
     x = g.draw((2, 16, 10, 16), stored, form, quantization=q)
-    y, index = g.resample(x, "maxpool", 2, generate_index=True, index_mode="window")
+    y, index = g.indexed_pool(x, 2, index_mode="window")
     y.set_quantization(q, stored)
     g.out(g.max_unpool(y, index, 2).set_quantization(q, stored))
     g.out(g.max_unpool(y, index, 2).set_quantization(other, stored))
@@ -47,7 +47,7 @@ def quantized_pool_unpool(g, stored, form):
 
 
 @cases({"exact": (2**-4, 2**-7), "inexact": (0.05, 0.011)})
-def quantized_conv(g, x_scale, w_scale):
+def quantized_conv(g: Case, x_scale: float, w_scale: float) -> None:
     """Padding is real zero, and the weight has a scale for each filter."""
     w_scales = w_scale * 2.0 ** g.rng.integers(-1, 1, 24)
     x = g.draw((2, 32, 9, 10), "uint8", "channels_last", quantization=Quantization(x_scale, 120))
@@ -58,7 +58,7 @@ def quantized_conv(g, x_scale, w_scale):
 
 
 @case
-def quantized_chain(g):
+def quantized_chain(g: Case) -> None:
     """Each virtual quantized tensor rounds and saturates on the way."""
     x = g.draw((20, 64), "int8", quantization=Quantization(2**-5, -7))
     w = g.whole((64, 40), 100, 140, "uint8", constant=True, quantization=Quantization(2**-6, 120))

@@ -2,14 +2,15 @@
 
 import numpy as np
 
+from hipgraph.graph.layout import Dims
 from hipgraph.ops import ReductionMode
-from hipgraph.testing.cases.case import FLOATS, INTEGERS, case, cases
+from hipgraph.testing.cases.case import FLOATS, INTEGERS, Case, case, cases
 
 MODES = [str(mode) for mode in ReductionMode]
 
 
 @cases([("float32", -1), ("float16", 1), ("bfloat16", -1), ("float64", 0)])
-def reduction_modes(g, dtype, axis):
+def reduction_modes(g: Case, dtype: str, axis: int) -> None:
     """Magnitudes near 1 keep the products in range. A few rows hold special values."""
     dim = (12, 20, 24)
     values = g.rng.uniform(0.7, 1.4, dim) * g.rng.choice([1, -1], dim, p=[0.8, 0.2])
@@ -22,7 +23,7 @@ def reduction_modes(g, dtype, axis):
 
 
 @cases([*INTEGERS, "bool"])
-def reduction_of_integers(g, dtype):
+def reduction_of_integers(g: Case, dtype: str) -> None:
     x = g.draw((7, 45), dtype)
     for mode in {"int8": MODES, "int64": ["add", "mul", "max"]}.get(dtype, ["add", "min", "max"]):
         g.out(g.reduction(x, mode, 1))
@@ -47,14 +48,14 @@ SHAPES = {
 
 
 @cases(SHAPES)
-def reduction(g, dtype, form, dim, axes):
+def reduction(g: Case, dtype: str, form: str, dim: Dims, axes: Dims) -> None:
     x = g.draw(dim, dtype, form, mean=1)
     g.out(g.reduction(x, "avg", axes))
     g.out(g.reduction(x, "max", axes))
 
 
 @cases(FLOATS[:2])
-def reduction_counts_each_element_once(g, dtype):
+def reduction_counts_each_element_once(g: Case, dtype: str) -> None:
     """Exact sums show one lost or repeated element, which a tolerance would hide."""
     x = g.whole((131, 1031), 1, 9, dtype)
     for axes in (0, 1, (0, 1)):
@@ -62,6 +63,6 @@ def reduction_counts_each_element_once(g, dtype):
 
 
 @case
-def reduction_by_result_dims(g):
+def reduction_by_result_dims(g: Case) -> None:
     x = g.draw((4, 6, 10), mean=1)
     g.out(g.reduction(x, "norm2").set_dim((1, 6, 1)), form="gaps")

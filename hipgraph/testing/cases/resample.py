@@ -1,8 +1,12 @@
 """Pooling and unpooling. Small whole numbers make ties common."""
 
+from typing import Any
+
 import numpy as np
 
-from hipgraph.testing.cases.case import case, cases
+from hipgraph.graph.layout import Dims
+from hipgraph.graph.tensor import Tensor
+from hipgraph.testing.cases.case import Case, Options, case, cases
 
 LAST, PACKED = "channels_last", "packed"
 
@@ -21,17 +25,17 @@ POOLS = {
 }
 
 
-def _ties(g, dim, dtype, form=PACKED):
+def _ties(g: Case, dim: Dims, dtype: str, form: str = PACKED) -> Tensor:
     low = 0 if dtype == "uint8" else -5
     return g.whole(dim, low, low + 6, dtype, form)
 
 
-def _max_pool(g, x, **options):
-    return [g.out(t) for t in g.resample(x, "maxpool", generate_index=True, **options)]
+def _max_pool(g: Case, x: Tensor, **options: Any) -> list[Tensor]:
+    return g.outs(g.indexed_pool(x, **options))
 
 
 @cases(POOLS)
-def pool(g, dtype, form, dim, geometry):
+def pool(g: Case, dtype: str, form: str, dim: Dims, geometry: Options) -> None:
     x = _ties(g, dim, dtype, form)
     _max_pool(g, x, **geometry)
     _max_pool(g, x, **geometry, padding_mode="zero_pad", index_mode="window")
@@ -39,10 +43,11 @@ def pool(g, dtype, form, dim, geometry):
 
 
 @cases(["float32", "float16", "int8"])
-def pool_of_only_padding(g, dtype):
+def pool_of_only_padding(g: Case, dtype: str) -> None:
     """The padding is wider than the window, and real cells hold the lowest value there is."""
     lowest = -128 if dtype == "int8" else -np.inf
-    x, geometry = g.feed(g.rng.choice([lowest, lowest, -3, 0], (2, 3, 5, 6)), dtype), {"window": 2, "padding": 3}
+    x = g.feed(g.rng.choice([lowest, lowest, -3, 0], (2, 3, 5, 6)), dtype)
+    geometry: Options = {"window": 2, "padding": 3}
     for padding_mode in ("neg_inf_pad", "zero_pad"):
         for index_mode in ("flat", "window"):
             _max_pool(g, x, **geometry, padding_mode=padding_mode, index_mode=index_mode)
@@ -50,16 +55,16 @@ def pool_of_only_padding(g, dtype):
 
 
 @cases([("float32", PACKED), ("float16", LAST)])
-def pool_special_values(g, dtype, form):
+def pool_special_values(g: Case, dtype: str, form: str) -> None:
     x = g.sprinkled((2, 8, 12, 16), [np.nan, np.inf, -np.inf, -np.inf], dtype, form, share=0.3)
     _max_pool(g, x, window=3, stride=2, padding=1)
     g.out(g.max_pool(x, 2))
 
 
 @case
-def pool_to_chosen_dims(g):
+def pool_to_chosen_dims(g: Case) -> None:
     x = _ties(g, (2, 3, 8, 9), "float32")
-    y, index = g.resample(x, "maxpool", 3, 2, generate_index=True)
+    y, index = g.indexed_pool(x, 3, 2)
     g.out(y.set_dim((2, 3, 6, 2)))
     g.out(index, "int8")
     g.out(g.avg_pool(x, 3, 2, 1).set_dim((2, 3, 2, 7)))
@@ -67,7 +72,7 @@ def pool_to_chosen_dims(g):
 
 
 @cases(["int64", "bool"])
-def pool_other_types(g, dtype):
+def pool_other_types(g: Case, dtype: str) -> None:
     _max_pool(g, g.draw((2, 3, 7, 8), dtype), window=2, padding=1)
 
 
@@ -84,32 +89,32 @@ ROUND_TRIPS = {
 
 
 @cases(ROUND_TRIPS)
-def pool_unpool(g, dtype, form, dim, index_mode, geometry):
+def pool_unpool(g: Case, dtype: str, form: str, dim: Dims, index_mode: str, geometry: Options) -> None:
     x = _ties(g, dim, dtype, form)
-    y, index = g.resample(x, "maxpool", generate_index=True, index_mode=index_mode, **geometry)
+    y, index = g.indexed_pool(x, index_mode=index_mode, **geometry)
     g.out(g.max_unpool(y, index, **geometry))
     g.out(g.max_unpool(g.draw(y.dim, dtype), index, **geometry))  # other values show which source wins
 
 
 @cases(["flat", "window"])
-def pool_unpool_resized(g, index_mode):
+def pool_unpool_resized(g: Case, index_mode: str) -> None:
     """Padding wins some windows, and the output is cropped on one axis and extended on the other."""
-    geometry = {"window": 3, "stride": 2, "padding": 1}
+    geometry: Options = {"window": 3, "stride": 2, "padding": 1}
     x = _ties(g, (2, 3, 9, 10), "float32")
-    y, index = g.resample(x, "maxpool", generate_index=True, index_mode=index_mode, padding_mode="zero_pad", **geometry)
+    y, index = g.indexed_pool(x, index_mode=index_mode, padding_mode="zero_pad", **geometry)
     g.out(index)
     g.out(g.max_unpool(y + g.uniform(y.dim, 10, 20), index, **geometry, output_dim=(12, 7)))
 
 
 @case
-def unpool_with_another_window(g):
+def unpool_with_another_window(g: Case) -> None:
     """A flat index need not lie in the window that the unpool names."""
-    y, index = g.resample(g.draw((2, 3, 12, 12)), "maxpool", 4, generate_index=True)
+    y, index = g.indexed_pool(g.draw((2, 3, 12, 12)), 4)
     g.out(g.max_unpool(y, index, 2))
 
 
 @cases([("float32", "int32", PACKED), ("float16", "int64", LAST), ("uint8", "int8", "gaps")])
-def unpool_flat(g, dtype, index_type, form):
+def unpool_flat(g: Case, dtype: str, index_type: str, form: str) -> None:
     """The indices point anywhere, collide, and fall outside the plane."""
     dim = (2, 8, 6, 7)
     values = g.rng.integers(-8, 100, dim)
@@ -118,7 +123,7 @@ def unpool_flat(g, dtype, index_type, form):
 
 
 @cases([("float32", "uint8", PACKED), ("float16", "uint8", LAST), ("int32", "int32", "reversed")])
-def unpool_window(g, dtype, index_type, form):
+def unpool_window(g: Case, dtype: str, index_type: str, form: str) -> None:
     dim = (2, 16, 5, 8)
     x = g.draw(dim, dtype, form)
     index = g.whole(dim, 0 if index_type == "uint8" else -1, 6, index_type, form)
