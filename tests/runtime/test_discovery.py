@@ -9,6 +9,7 @@ from needs import need
 from runtime.mocks import Absent, Card, Mock, Provider, chain, whole
 
 import hipgraph as hg
+from hipgraph.plugin import Step
 from hipgraph.runtime import discovery
 
 OFFER = """
@@ -21,17 +22,18 @@ HIPGRAPH_API_VERSION = 1
 def {hook}():
     return {engines}
 """
+HALF = OFFER.format(hook="hipgraph_engines", engines="[Mock('half')]")
 
 
 @pytest.fixture
 def distribute(tmp_path, monkeypatch):
     """Installs a provider as pip would, and has the providers discovered anew."""
 
-    def install(name, source):
+    def install(name, source, entry=None):
         folder = tmp_path / f"{name}-1.0.dist-info"
         folder.mkdir()
         (folder / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
-        (folder / "entry_points.txt").write_text(f"[hipgraph]\n{name} = {name}_provider\n")
+        (folder / "entry_points.txt").write_text(f"[hipgraph]\n{entry or name} = {name}_provider\n")
         (tmp_path / f"{name}_provider.py").write_text(source)
         monkeypatch.syspath_prepend(tmp_path)
         monkeypatch.setattr(discovery, "_registry", None)
@@ -65,10 +67,29 @@ def test_an_installed_provider_is_listed_and_chosen(distribute):
         ("HIPGRAPH_API_VERSION = 1\ndef hipgraph_engines(): pass", "offers no engine"),
         (OFFER.format(hook="hipgraph_engine", engines="[]"), "unknown hook 'hipgraph_engine'"),
         (OFFER.format(hook="hipgraph_engines", engines="1 / 0"), "ZeroDivisionError"),
-        (OFFER.format(hook="hipgraph_engines", engines="[Mock('half'), object()]"), "AttributeError"),
+        (OFFER.format(hook="hipgraph_engines", engines="[Mock('half'), object()]"), "is not an instance of Engine"),
         (OFFER.format(hook="hipgraph_engines", engines="[Mock('half'), Mock('numpy')]"), "'numpy' is already"),
+        (OFFER.format(hook="hipgraph_engines", engines="[Mock('half'), Mock(7)]"), "name is text, got 7"),
+        (OFFER.format(hook="hipgraph_ops", engines="[Mock]"), "is not a subclass of VendorOp"),
+        (OFFER.format(hook="hipgraph_array_kinds", engines="[1]"), "is not an instance of ArrayKind"),
+        (HALF.replace("= 1", "= 2"), "written for plugin API version 2, and this hipgraph has version 1"),
+        (HALF.replace("HIPGRAPH_API_VERSION = 1", ""), "must state HIPGRAPH_API_VERSION = 1"),
     ],
-    ids=["import", "syntax", "exit", "unmarked", "misspelt", "raises", "not-an-engine", "taken-name"],
+    ids=[
+        "import",
+        "syntax",
+        "exit",
+        "unmarked",
+        "misspelt",
+        "raises",
+        "not-an-engine",
+        "taken-name",
+        "odd-name",
+        "not-an-op",
+        "not-a-kind",
+        "other-version",
+        "no-version",
+    ],
 )
 def test_a_provider_that_fails_costs_only_itself(distribute, source, reason):
     distribute("vendor", source)
@@ -77,6 +98,33 @@ def test_a_provider_that_fails_costs_only_itself(distribute, source, reason):
     assert chain().build("numpy").engines == ["numpy"]
     with pytest.raises(hg.NotSupportedError, match=f"engine 'vendor' is unavailable: .*{reason}"):
         chain().build("vendor")
+
+
+@pytest.mark.parametrize(("entry", "listed"), [("aaa", "aaa"), ("numpy", "numpy (vendor)")])
+def test_a_provider_cannot_take_the_name_of_another(distribute, entry, listed):
+    distribute("vendor", OFFER.format(hook="hipgraph_engines", engines="[Mock('numpy')]"), entry)
+    assert "an engine named 'numpy' is already registered" in statuses()[listed].reason
+    assert "NumPy, node by node" in chain().build("numpy").explain()
+
+
+def test_an_engine_that_fails_in_a_call_is_not_replaced(install):
+    def fail(memory, stream):
+        raise RuntimeError("the link is down")
+
+    install(Mock("flaky", only="b")).build = lambda part, _: [Step("fails", part.inputs, part.outputs, fail)]
+    later = install(Mock("later", only="c"))
+    with pytest.raises(hg.ExecutionError, match=r"on cpu: .*the link is down"):
+        chain().build()(whole(4, 6))
+    assert not later.streams
+
+
+def test_importing_loads_no_provider_and_nothing_slow(python):
+    script = """
+        import sys, hipgraph
+        slow = ("hipgraph_", "hipgraph.compiler", "hipgraph.reference", "ml_dtypes", "flatbuffers", "safetensors")
+        print([name for name in sys.modules if name.startswith(slow)])
+    """
+    assert python(script) == ["[]"]
 
 
 def test_a_provider_that_is_left_out_is_not_imported(distribute, monkeypatch):
