@@ -84,7 +84,7 @@ class VendorOp(Op):
     @classmethod
     def attribute_types(cls) -> Mapping[str, AttributeType]:
         """It raises if the class is not a complete definition."""
-        return _definitions(cls)
+        return _checked_definition(cls)  # type: ignore[arg-type]  # a class is hashable
 
     @classmethod
     def upgraded(cls, attributes: dict[str, Any], version: int) -> dict[str, Any]:
@@ -98,6 +98,7 @@ class VendorOp(Op):
         return f"{self.id} has no port {min(strays)!r}" if strays else None
 
 
+@cache
 def _checked_definition(op_class: type[VendorOp]) -> Mapping[str, AttributeType]:
     def require(is_met: object, rule: str) -> None:
         if not is_met:
@@ -118,6 +119,3 @@ def _checked_definition(op_class: type[VendorOp]) -> Mapping[str, AttributeType]
     odd = min(hints.keys() - types.keys(), default=None)
     require(odd is None, f"cannot store {odd!r}; use bool, int, float, str, an enum, tuple[T, ...] or T | None")
     return types
-
-
-_definitions: Callable[[type[VendorOp]], Mapping[str, AttributeType]] = cache(_checked_definition)

@@ -45,7 +45,7 @@ def as_engines_see(graph):
 
 def test_the_fixture_has_every_class_of_op(every_op):
     classes = {c for c in vars(ops).values() if isinstance(c, type) and issubclass(c, ops.Op)}
-    assert classes - {type(node.op) for node in every_op.nodes} == {ops.Op, ops.CustomOp}
+    assert classes - {type(node.op) for node in every_op.nodes} == {ops.Op, ops.CustomOp, ops.VendorOp}
 
 
 def test_engines_see_the_same_graph(every_op, reload):
