@@ -10,7 +10,10 @@ from scripts import support_table
 
 def test_it_has_a_row_for_every_op():
     shown = {type(next(support_table.views(sample))[1].nodes[0].op) for sample in support_table.SAMPLES}
-    assert shown == {c for c in vars(ops).values() if isinstance(c, type) and issubclass(c, ops.Op)} - {ops.Op}
+    assert shown == {c for c in vars(ops).values() if isinstance(c, type) and issubclass(c, ops.Op)} - {
+        ops.Op,
+        ops.VendorOp,
+    }
 
 
 @pytest.mark.parametrize("engine", ["opencl"], indirect=True)
