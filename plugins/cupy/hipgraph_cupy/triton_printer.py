@@ -96,7 +96,10 @@ class Printer:
     def store(self, store: Store) -> None:
         value = f"{self.value(store.value)}.to({storage_type(store.buffer.data_type)})"
         guard = "" if store.mask is ir.TRUE else f", mask={self.value(store.mask)}"
-        self.lines.append(f"tl.store({self._address(store.buffer, store.position[0], store.mask)}, {value}{guard})")
+        address = self._address(store.buffer, store.position[0], store.mask)
+        # A result with one row has no row in its address, but the pointers must have the value's shape.
+        address += "".join(f" + {v.attr[0]} * 0" for v in self.blocks if v in store.vars - store.position[0].vars)
+        self.lines.append(f"tl.store({address}, {value}{guard})")
 
     def _address(self, buffer: Buffer, offset: Expr, mask: Expr) -> str:
         self._track(offset)

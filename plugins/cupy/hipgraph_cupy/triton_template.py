@@ -52,7 +52,7 @@ def write_stores(out: Printer, stage: Stage, edges: Edges) -> None:
     stores = []
     for store in stage.stores:
         value, mask, offset = (within_edges(expr, edges) for expr in store.exprs)
-        inside = ir.every([mask, *(edge for v, edge in edges.items() if v in offset.vars)])
+        inside = ir.every([mask, *(edge for v, edge in edges.items() if v in offset.vars | value.vars)])
         stores.append(store._replace(value=value, mask=inside, position=(offset,)))
         out.value(value)  # every load comes before any store
     for store in stores:
