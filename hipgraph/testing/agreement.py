@@ -5,7 +5,7 @@ inputs promise no such thing, and `tolerance` serves those.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -109,12 +109,14 @@ def _typical(values: Array) -> Any:
     return np.quantile(sizes, 0.75) if sizes.size else 0.0
 
 
-def assert_agree(graph: Case, actual: Mapping[Any, Array], expected: Mapping[Any, Array]) -> None:
+def assert_agree(
+    graph: Case, actual: Mapping[Any, Array], expected: Mapping[Any, Array], ignored: Collection[str] = ()
+) -> None:
     """Compares the outputs of a case. Integers are exact, but for one step of a quantized inexact value."""
     view, faults = GraphView.of(graph), []
     errors = relative_errors(view)
     for node, tensor in ((n, t) for n in view.nodes for t in n.outputs.values()):
-        if tensor.is_virtual or tensor.name in graph.unjudged:
+        if tensor.is_virtual or tensor.name in ignored:
             continue
         got, want = actual[tensor.name], expected[tensor.name]
         error = 0 if tensor.name in graph.exact else errors[tensor.name]

@@ -14,9 +14,9 @@ def judge(subject: Subject, case: Case, results: Mapping[str, Array]) -> None:
     if case.stated:
         assert_as_stated(case, results)
     elif subject.engine == "numpy":  # held to doubles, which shows that a case is fair to wider engines
-        assert_agree(case, results, in_doubles(case, case.arrays))
+        assert_agree(case, results, in_doubles(case, case.arrays), case.unjudged)
     else:
-        assert_agree(case, results, case.build("numpy")(case.arrays))
+        assert_agree(case, results, case.build("numpy")(case.arrays), case.unjudged)
 
 
 def twice(subject: Subject, case: Case) -> None:
