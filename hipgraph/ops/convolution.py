@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TypeVar, Unpack
+from typing import ClassVar, TypeVar, Unpack
 
 from hipgraph.errors import InvalidGraphError
 from hipgraph.graph import layout
@@ -10,6 +10,7 @@ from hipgraph.graph.choice import Choice
 from hipgraph.graph.layout import Dims, Shape
 from hipgraph.graph.node import Node, not_set
 from hipgraph.graph.tensor import Tensor
+from hipgraph.ops.adjoint import Adjoint
 from hipgraph.ops.builder import NodeOptions, PerAxis, paddings, per_axis
 from hipgraph.ops.matmul import Contraction
 from hipgraph.ops.pointwise import PointwiseBuilder
@@ -56,10 +57,6 @@ class Convolution(Contraction):
     def reach(self, w: Dims) -> Dims:
         return tuple(d * (k - 1) + 1 for d, k in zip(self.dilation, w[2:], strict=True))
 
-    def check_adjoint(self, x: Dims, w: Dims, dy: Dims) -> None:
-        if (y := self.forward_dims(x, w)) != dy:
-            raise InvalidGraphError(f"image {x} and weight {w} give {y}, but dy has dims {dy}")
-
 
 @dataclass(frozen=True)
 class ConvolutionFwd(Convolution):
@@ -77,42 +74,75 @@ class ConvolutionFwd(Convolution):
 
 
 @dataclass(frozen=True)
-class ConvolutionBwd(Convolution):
+class ConvolutionGradient(Convolution, Adjoint):
+    operand: ClassVar[str]  # the forward port that it is the gradient of
+
+    def check_result(self, node: Node, dim: Dims) -> None:
+        dims = {port: tensor.dim for port, tensor in node.inputs.items()} | {self.operand: dim}
+        if (y := self.forward_dims(dims["x"], dims["w"])) != dims["dy"]:
+            raise InvalidGraphError(f"image {dims['x']} and weight {dims['w']} give {y}, but dy has dims {dims['dy']}")
+
+    def fits(self, node: Node, dim: Dims) -> bool:
+        try:
+            self.check_result(node, dim)
+        except InvalidGraphError:
+            return False
+        return True
+
+    def mirrored(self, node: Node, other: Node) -> Tensor | None:
+        source = other.inputs[self.operand] if other.op == ConvolutionFwd(**vars(self)) else None
+        return source if source and self.fits(node, source.dim) else None
+
+
+@dataclass(frozen=True)
+class ConvolutionBwd(ConvolutionGradient):
     method, label = "conv_dgrad", "ConvDgrad"
-    inputs, outputs = ("dy", "w"), ("dx",)
+    inputs, outputs, operand = ("dy", "w"), ("dx",), "x"
 
     @property
     def kind(self) -> str:
         return "ConvolutionDgrad"
 
+    def default_dims(self, node: Node) -> Dims:
+        dy, w = node.inputs["dy"].dim, node.inputs["w"].dim
+        axes = zip(dy[2:], self.stride, self.reach(w), self.pre_padding, self.post_padding, strict=True)
+        return (dy[0], w[1], *(s * (d - 1) + r - a - b for d, s, r, a, b in axes))
+
     def shapes(self, node: Node) -> dict[str, Shape]:
-        dy, w = node.inputs["dy"], node.inputs["w"]
-        self.check_settings(dy, w)
-        axes = zip(dy.dim[2:], self.stride, self.reach(w.dim), self.pre_padding, self.post_padding, strict=True)
-        smallest = (dy.dim[0], w.dim[1], *(s * (d - 1) + r - a - b for d, s, r, a, b in axes))
+        dy = node.inputs["dy"]
+        self.check_settings(dy, node.inputs["w"])
+        smallest = self.default_dims(node)
         if min(dim := node.outputs["dx"].declared.dim or smallest) < 1 and dim is smallest:
             raise not_set("the padding leaves no image; give output_dim=")
-        self.check_adjoint(dim, w.dim, dy.dim)
+        self.check_result(node, dim)
         return {"dx": layout.like(dy.shape, dim)}
 
 
 @dataclass(frozen=True)
-class ConvolutionWrw(Convolution):
+class ConvolutionWrw(ConvolutionGradient):
     method, label = "conv_wgrad", "ConvWgrad"
-    inputs, outputs = ("x", "dy"), ("dw",)
+    inputs, outputs, operand = ("x", "dy"), ("dw",), "w"
 
     @property
     def kind(self) -> str:
         return "ConvolutionWgrad"
+
+    def default_dims(self, node: Node) -> Dims:
+        x, dy = node.inputs["x"].dim, node.inputs["dy"].dim
+        axes = zip(self.padded(x), dy[2:], self.dilation, self.stride, strict=True)
+        return (dy[1], x[1], *((p - o) // d + 1 if s == 1 else 0 for p, o, d, s in axes))
+
+    def governing_dims(self, node: Node, axis: int) -> Dims:
+        """A filter keeps its size when the images shrink."""
+        return super().governing_dims(node, axis) if axis < 2 else ()
 
     def shapes(self, node: Node) -> dict[str, Shape]:
         x, dy, dim = node.inputs["x"], node.inputs["dy"], node.outputs["dw"].declared.dim
         self.check_settings(x, dy)
         if not dim and max(self.stride) > 1:
             raise not_set("with a stride above 1, several filter sizes fit; give output_dim=")
-        axes = zip(self.padded(x.dim), dy.dim[2:], self.dilation, strict=True)
-        dim = dim or (dy.dim[1], x.dim[1], *((p - o) // d + 1 for p, o, d in axes))
-        self.check_adjoint(x.dim, dim, dy.dim)
+        dim = dim or self.default_dims(node)
+        self.check_result(node, dim)
         return {"dw": layout.like(x.shape, dim)}
 
 
@@ -175,6 +205,7 @@ class ConvolutionBuilder(PointwiseBuilder):
         operands: tuple[Tensor, Tensor],
         settings: tuple[PerAxis, PerAxis, PerAxis],
         output_dim: Iterable[int] | None,
+        /,
         *,
         pre_padding: PerAxis | None = None,
         post_padding: PerAxis | None = None,

@@ -1,7 +1,7 @@
 """Pooling and unpooling."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self, Unpack
 
 import numpy as np
@@ -13,6 +13,7 @@ from hipgraph.graph.data_type import DataType
 from hipgraph.graph.layout import Dims, Shape
 from hipgraph.graph.node import Node, Op, not_set, type_of
 from hipgraph.graph.tensor import Tensor
+from hipgraph.ops.adjoint import Adjoint
 from hipgraph.ops.builder import Builder, NodeOptions, PerAxis, paddings, per_axis
 from hipgraph.ops.movement import Movement
 from hipgraph.ops.rules import check_dims, check_integer, check_per_axis, required, spatial_rank
@@ -52,14 +53,9 @@ class Windowed(Op):
         check_per_axis(count, 0, pre_padding=self.pre_padding, post_padding=self.post_padding)
         check_per_axis(count, 1, stride=self.stride, window=self.window)
 
-    def unpooled(self, pooled: Tensor, plane: Dims | None, has_flat_index: bool) -> Shape:
-        """The shape on the pool's input side. Its plane defaults to the smallest that gives `pooled`."""
-        if has_flat_index and not plane:
-            raise not_set("a flat index from outside the graph needs output_dim=, the dims that it counts in")
-        axes = zip(pooled.dim[2:], self.stride, self.margins, strict=True)
-        plane = plane or tuple((d - 1) * stride + margin for d, stride, margin in axes)
-        check_per_axis(len(self.window), 1, output_dim=plane)
-        return layout.like(pooled.shape, (*pooled.dim[:2], *plane))
+    @property
+    def geometry(self) -> tuple[Dims, ...]:
+        return self.pre_padding, self.post_padding, self.stride, self.window
 
     @property
     def margins(self) -> Dims:
@@ -118,12 +114,44 @@ class ResampleFwd(Windowed):
 
 
 @dataclass(frozen=True)
-class MaxUnpool(Windowed, Movement):
+class Unpooling(Windowed, Adjoint):
+    """Leads from the pooled tensor at its first port back to the pool's input side."""
+
+    def has_flat_index(self, node: Node) -> bool:
+        raise NotImplementedError
+
+    def unpooled(self, node: Node, plane: Dims | None) -> Shape:
+        pooled = node.inputs[self.inputs[0]]
+        if self.has_flat_index(node) and not plane:
+            raise not_set("a flat index from outside the graph needs output_dim=, the dims that it counts in")
+        plane = plane or self.default_dims(node)[2:]
+        check_per_axis(len(self.window), 1, output_dim=plane)
+        return layout.like(pooled.shape, (*pooled.dim[:2], *plane))
+
+    def default_dims(self, node: Node) -> Dims:
+        """The smallest plane that fits. A flat index has none, since a guessed width would decode it wrongly."""
+        pooled, is_flat = node.inputs[self.inputs[0]].dim, self.has_flat_index(node)
+        axes = zip(pooled[2:], self.stride, self.margins, strict=True)
+        return (*pooled[:2], *(0 if is_flat else (d - 1) * stride + margin for d, stride, margin in axes))
+
+    def fits(self, node: Node, dim: Dims) -> bool:
+        """The pool may have rounded its division either way."""
+        pooled = node.inputs[self.inputs[0]].dim
+        axes = zip(dim[2:], pooled[2:], self.stride, self.margins, strict=True)
+        return dim[:2] == pooled[:2] and all(abs(d - margin - (p - 1) * s) < s for d, p, s, margin in axes)
+
+    def mirrored(self, node: Node, other: Node) -> Tensor | None:
+        is_pool = isinstance(other.op, ResampleFwd) and other.op.geometry == self.geometry
+        return other.inputs["x"] if is_pool and other.outputs["y"].dim == node.inputs[self.inputs[0]].dim else None
+
+
+@dataclass(frozen=True)
+class MaxUnpool(Unpooling, Movement):
     method, label = "max_unpool", "MaxUnpool"
     inputs = ("x", "index")
 
     index_mode: IndexMode | None = None
-    output_dim: Dims | None = None  # spatial axes only
+    output_dim: Dims | None = field(default=None, compare=False)  # spatial axes only; engines read the dims of y
     index_plane: Dims | None = None  # what a flat index counts in, if that is not the output's plane
 
     def settled(self, node: Node) -> Self:
@@ -135,6 +163,16 @@ class MaxUnpool(Windowed, Movement):
         is_cropped = mode is IndexMode.FLAT and plane != wanted
         return replace(self, index_mode=mode, index_plane=self.index_plane or (plane if is_cropped else None))
 
+    def pinned(self, node: Node) -> Self:
+        return replace(self, output_dim=None)
+
+    def has_chosen_dims(self, node: Node) -> bool:
+        """Dims that differ from those of the index's own pool are a crop, which stays as it is."""
+        return not _pool_behind(node.inputs["index"])[0] and (bool(self.output_dim) or super().has_chosen_dims(node))
+
+    def has_flat_index(self, node: Node) -> bool:
+        return self.settled(node).index_mode is IndexMode.FLAT
+
     def shapes(self, node: Node) -> dict[str, Shape]:
         x, index = node.inputs["x"], node.inputs["index"]
         self.check_window(x)
@@ -143,11 +181,11 @@ class MaxUnpool(Windowed, Movement):
         plane = self.output_dim or node.outputs["y"].declared.dim[2:] or _pool_behind(index)[1]
         if self.index_plane:
             check_per_axis(len(self.window), 1, index_plane=self.index_plane)
-        return {"y": self.unpooled(x, plane, self.settled(node).index_mode is IndexMode.FLAT)}
+        return {"y": self.unpooled(node, plane)}
 
 
 @dataclass(frozen=True)
-class ResampleBwd(Windowed):
+class ResampleBwd(Unpooling):
     method, label = "resample_bwd", "ResampleBwd"
     inputs, outputs, optional = ("dy", "index"), ("dx",), ("index",)
 
@@ -161,6 +199,9 @@ class ResampleBwd(Windowed):
 
     def operands(self, node: Node) -> list[Tensor]:
         return [node.inputs["dy"]]
+
+    def has_flat_index(self, node: Node) -> bool:
+        return "index" in node.inputs and self.index_mode is IndexMode.FLAT
 
     def shapes(self, node: Node) -> dict[str, Shape]:
         dy, index, dim = node.inputs["dy"], node.inputs.get("index"), node.outputs["dx"].declared.dim
@@ -177,7 +218,7 @@ class ResampleBwd(Windowed):
                     f"index_mode is {self.index_mode}, but the pool makes a {pool.index_mode} index"
                 )
             plane = plane or source
-        return {"dx": self.unpooled(dy, plane, bool(index) and self.index_mode is IndexMode.FLAT)}
+        return {"dx": self.unpooled(node, plane)}
 
     def fixed_types(self, node: Node) -> dict[str, DataType]:
         if "index" in node.inputs:

@@ -12,7 +12,9 @@ from hipgraph.graph.node import Node
 from hipgraph.graph.structure import GraphStructure
 from hipgraph.graph.tensor import Tensor
 from hipgraph.graph.validation import infer_shapes
+from hipgraph.ops.adjoint import Adjoint
 from hipgraph.plugin import GraphView, Size, Sizes, TensorInfo
+from hipgraph.runtime.adjoints import ChosenDims, forward_first
 
 WIDEST_VECTOR = 16  # elements; knowing a larger divisor of a size would gain nothing
 
@@ -27,6 +29,7 @@ def check_override(declared: TensorInfo, shape: Shape) -> Shape:
     else:
         axes = list(zip(shape.dim, shape.stride, declared.stride, strict=True))
         shape = _regular(shape, declared.shape)
+        rows = _dense(declared.shape, shape.dim) if declared.ragged_offset_uid is not None else None
         orders = [[a for a in layout.axis_order(s) if shape.dim[a] > 1] for s in (shape.stride, declared.stride)]
         if any(stride != regular and min(stride, regular) < 1 for d, stride, regular in axes if d > 1):
             problem = "a stride that changes must be positive"
@@ -34,6 +37,10 @@ def check_override(declared: TensorInfo, shape: Shape) -> Shape:
             problem = f"its axes must keep the order of the declared strides {declared.stride}"
         elif layout.span(shape) > layout.span(declared.shape):
             problem = "it must not span more memory than it was declared with"
+        elif rows and not layout.same_strides(shape.dim, shape.stride, rows.stride):
+            problem = "it is ragged, so its strides must leave no gaps"
+        else:
+            shape = rows or shape
     if problem:
         raise ExecutionError(
             f"tensor {declared} cannot be overridden to dims {shape.dim} and strides {shape.stride}: {problem}",
@@ -48,6 +55,11 @@ def _regular(shape: Shape, declared: Shape) -> Shape:
     return Shape(shape.dim, tuple(stride if d > 1 else regular for d, stride, regular in axes))
 
 
+def _dense(declared: Shape, dim: Dims) -> Shape:
+    """The layout of a ragged tensor, whose offsets count in the stride of its rows even if it has only one."""
+    return declared if dim == declared.dim else layout.like(declared, dim)
+
+
 class Reshaper:
     """Runs the shape rules again on a private copy of a validated graph."""
 
@@ -55,7 +67,13 @@ class Reshaper:
         self._graph = graph.copy()
         self._limits = {tensor: tensor.shape for tensor in self._graph.tensors}
         self._ruled: dict[Tensor, Dims] = {}  # what the rules alone give at the limits; the user chose any other dim
-        for node in self._graph.nodes:
+        self._nodes = forward_first(self._graph.nodes)
+        self._chosen = {
+            node: ChosenDims(node.op, node, self._nodes[:place], self._limits)
+            for place, node in enumerate(self._nodes)
+            if isinstance(node.op, Adjoint) and node.op.has_chosen_dims(node)
+        }
+        for node in self._nodes:
             node.op = node.op.pinned(node)
             with suppress(InvalidGraphError):
                 self._ruled |= _ruled_dims(node)
@@ -68,28 +86,35 @@ class Reshaper:
             if tensor.producer is None:
                 tensor.declared.dim, tensor.declared.stride = given.get(tensor.uid, limit)
         try:
-            for node in self._graph.nodes:
-                ruled = _ruled_dims(node) if self._ruled.keys() >= set(node.outputs.values()) else {}
-                for tensor in node.outputs.values():
-                    shape = self._shape(tensor, ruled.get(tensor, ()), given.get(tensor.uid))
-                    tensor.declared.dim, tensor.declared.stride = shape
+            for node in self._nodes:
+                bound = {tensor: given[tensor.uid].dim for tensor in node.outputs.values() if tensor.uid in given}
+                for tensor, dim in self._dims(node, bound).items():
+                    tensor.declared.dim, tensor.declared.stride = self._shape(tensor, dim, given.get(tensor.uid))
             return GraphView.of(self._graph).pruned()
         except InvalidGraphError as error:
             raise ExecutionError(f"the overridden shapes do not fit together: {error}", error.status) from None
 
-    def _shape(self, tensor: Tensor, ruled: Dims, given: Shape | None) -> Shape:
-        """A result's dims follow the rules, except those that the user chose, which only `given` changes."""
+    def _dims(self, node: Node, bound: Mapping[Tensor, Dims]) -> dict[Tensor, Dims]:
+        """A result's dims follow the rules, except those that the user chose, which only `bound` changes."""
+        if node in self._chosen:
+            return {tensor: self._chosen[node].at(bound.get(tensor)) for tensor in node.outputs.values()}
+        dims = {tensor: bound.get(tensor, self._limits[tensor].dim) for tensor in node.outputs.values()}
+        for tensor, ruled in _ruled_dims(node).items() if self._ruled.keys() >= dims.keys() else ():
+            if len(ruled) >= len(dims[tensor]):  # statistics may omit their last axes
+                axes = zip(ruled, dims[tensor], self._ruled[tensor], self._limits[tensor].dim, strict=False)
+                dims[tensor] = tuple(now if before == most else chosen for now, chosen, before, most in axes)
+        return dims
+
+    def _shape(self, tensor: Tensor, dim: Dims, given: Shape | None) -> Shape:
         limit = self._limits[tensor]
-        dim = (given or limit).dim
-        if len(ruled) == len(dim):
-            axes = zip(ruled, dim, self._ruled[tensor], limit.dim, strict=True)
-            dim = tuple(now if before == most else chosen for now, chosen, before, most in axes)
         if any(d > most for d, most in zip(dim, limit.dim, strict=True)):
             raise InvalidGraphError(f"tensor {tensor} would grow from {limit.dim} to {dim}")
         if given and given.dim != dim:
             raise InvalidGraphError(f"tensor {tensor} is given as {given.dim}, but the inputs give {dim}")
         if given:
             return given
+        if tensor.ragged_offset:
+            return _dense(limit, dim)
         # Only a positive stride can be a launch argument.
         keeps_strides = tensor.is_virtual or dim == limit.dim or min(limit.stride) < 1
         return Shape(dim, limit.stride) if keeps_strides else _regular(layout.like(limit, dim), limit)
