@@ -79,6 +79,7 @@ class AttentionBuilder(Builder):
     def _attention(
         self,
         q: Tensor,
+        /,
         *,
         attn_scale: Operand | None = None,
         bias: Tensor | None = None,
@@ -100,6 +101,8 @@ class AttentionBuilder(Builder):
         self.rank_of(q)
         if use_causal_mask and right_bound not in (None, 0):
             raise InvalidGraphError(f"sdpa: use_causal_mask means right_bound=0, but right_bound is {right_bound}")
+        if dropout_probability is None and (seed is not None or offset is not None):
+            raise InvalidGraphError("sdpa: seed and offset need dropout_probability")
         if attn_scale is None:
             attn_scale = 1 / math.sqrt(max(q.dim[-1], 1))
         bounds = {"left_bound": left_bound, "right_bound": 0 if use_causal_mask else right_bound}

@@ -20,11 +20,20 @@ class NodeOptions(TypedDict, total=False):
 
 
 class Builder(GraphStructure):
+    def add_node(
+        self, op: Op, inputs: Mapping[str, Operand | None], outputs: Iterable[str] | None = None, **options: Any
+    ) -> dict[str, Tensor]:
+        """Every method passes on the keywords that it does not know, so a wrong one ends up here."""
+        if unknown := sorted(options.keys() - NodeOptions.__optional_keys__):
+            raise InvalidGraphError(f"{op.method} takes no argument {unknown[0]!r}")
+        return super().add_node(op, inputs, outputs, **options)
+
     def apply(
         self,
         op: Op,
         inputs: Mapping[str, Operand | None],
         dim: Iterable[int] | None = None,
+        /,
         **options: Unpack[NodeOptions],
     ) -> Tensor:
         """Adds a node with one result, whose dims may be given."""

@@ -124,6 +124,8 @@ class MatmulBuilder(MovementBuilder):
         """Multiplies each group of rows by its expert's weight. The mode follows from the routing tensors given."""
         implied = MoeGroupedMatmulMode((token_index is not None) + (token_ks is not None))
         op = MoeGroupedMatmul(MoeGroupedMatmulMode.parse(mode or implied), integer("top_k", top_k))
+        if op.top_k and op.mode is not MoeGroupedMatmulMode.SCATTER:
+            raise InvalidGraphError(f"moe_grouped_matmul: mode {op.mode} takes no top_k")
         tensors = (token, weight, first_token_offset, token_index, token_ks)
         return self.apply(op, dict(zip(op.inputs, tensors, strict=True)), **options)
 

@@ -86,17 +86,11 @@ class QuantizationBuilder(Builder):
         return self.apply(Dequantize(_checked(quantization or self.operand(x).quantization)), {"x": x}, **options)
 
     def add_node(
-        self,
-        op: Op,
-        inputs: Mapping[str, Operand | None],
-        outputs: Iterable[str] | None = None,
-        *,
-        name: str = "",
-        compute_data_type: Any = None,
+        self, op: Op, inputs: Mapping[str, Operand | None], outputs: Iterable[str] | None = None, **options: Any
     ) -> dict[str, Tensor]:
         if not isinstance(op, Dequantize):
             inputs = {port: self._real(t) if isinstance(t, Tensor) else t for port, t in inputs.items()}
-        return super().add_node(op, inputs, outputs, name=name, compute_data_type=compute_data_type)
+        return super().add_node(op, inputs, outputs, **options)
 
     def store_quantized(self, tensor: Tensor, quantization: Quantization, data_type: Any) -> None:
         """Puts a quantize node before `tensor`, if it is a result, and a dequantize node before its readers."""
