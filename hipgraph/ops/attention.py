@@ -146,6 +146,8 @@ class Attention(Op):
         return dict.fromkeys(_ROW_RESULTS, source.widened if source.is_float else DataType.FLOAT)
 
     def obstacle(self, node: Node) -> str | None:
+        if (self.causal_mask or self.causal_mask_bottom_right) and (self.right_bound or 0) > 0:
+            return f"the meaning of a causal mask with right_bound={self.right_bound} is not known"
         tensors = {**node.inputs, **node.outputs}
         for port, tensor in tensors.items():
             if port in (*_UNKNOWN_INPUTS, *_UNKNOWN_OUTPUTS):
@@ -170,7 +172,7 @@ class Sdpa(Attention):
     optional = (*inputs[3:], *outputs[1:])
 
     generate_stats: bool | None = None
-    max_seq_len_kv: int | None = None  # when settled, the number of keys if any are paged, and otherwise None
+    max_seq_len_kv: int | None = None  # when settled, the most keys that a call may have if any are paged, else None
     mma_core_mode: DataType | None = None
     implementation: AttentionImplementation = AttentionImplementation.AUTO
 
@@ -179,24 +181,30 @@ class Sdpa(Attention):
         return "SdpaFwd"
 
     def key_count(self, node: Node) -> int:
-        given = node.inputs
+        given, most = node.inputs, self.max_seq_len_kv
+        may_shrink = given["k"].graph.is_override_shape_enabled
         if given.keys().isdisjoint(_PAGES):
-            if self.max_seq_len_kv not in (None, 0, given["k"].dim[2]):
-                raise InvalidGraphError(f"max_seq_len_kv is {self.max_seq_len_kv}, but k has dims {given['k'].dim}")
-            return given["k"].dim[2]
-        if self.max_seq_len_kv is not None and self.max_seq_len_kv < 1:
-            raise InvalidGraphError(f"max_seq_len_kv must be positive, got {self.max_seq_len_kv}")
+            keys = given["k"].dim[2]
+            if most and (keys > most or (keys < most and not may_shrink)):
+                raise InvalidGraphError(f"max_seq_len_kv is {most}, but k has dims {given['k'].dim}")
+            return keys
+        if most is not None and most < 1:
+            raise InvalidGraphError(f"max_seq_len_kv must be positive, got {most}")
         sides = list(zip("kv", _PAGES, strict=True))
-        counts = [self.max_seq_len_kv, *(given[port].dim[2] for port, table in sides if table not in given)]
+        counts = [given[port].dim[2] for port, table in sides if table not in given]
         wide = [given["attn_mask"].dim if "attn_mask" in given else ()]
         wide.append(node.outputs["rng_dump"].declared.dim if "rng_dump" in node.outputs else ())
         counts += [dim[-1] for dim in wide if dim and dim[-1] > 1]
         capacity = min(given[port].dim[2] * given[table].dim[2] for port, table in sides if table in given)
-        return next(filter(None, counts), capacity)
+        return min(most, capacity, *counts) if most and may_shrink else most or next(iter(counts), capacity)
+
+    def pinned(self, node: Node) -> Self:
+        if node.inputs.keys().isdisjoint(_PAGES):
+            return replace(self, max_seq_len_kv=None)
+        return replace(self, max_seq_len_kv=self.max_seq_len_kv or self.key_count(node))
 
     def settled(self, node: Node) -> Self:
-        is_paged = not node.inputs.keys().isdisjoint(_PAGES)
-        return replace(super().settled(node), max_seq_len_kv=self.key_count(node) if is_paged else None)
+        return super().settled(node).pinned(node)
 
     def shapes(self, node: Node) -> dict[str, Shape]:
         dim, scores = self.checked_dims(node)

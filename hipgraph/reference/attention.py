@@ -38,7 +38,7 @@ class Scores:
     def __init__(self, op: Sdpa | SdpaBackward, node: NodeInfo, inputs: Ports) -> None:
         self.op, self.node, self.inputs, self.storage = op, node, inputs, Sequences(node, inputs)
         batch, self.heads, queries, _ = inputs["q"].shape
-        keys = (isinstance(op, Sdpa) and op.max_seq_len_kv) or inputs["k"].shape[2]
+        keys = self.storage.key_count(op.max_seq_len_kv if isinstance(op, Sdpa) else None)
         self.len_q = [self.storage.length(b, "seq_len_q", "q", queries) for b in range(batch)]
         self.len_kv = [self.storage.length(b, "seq_len_kv", "kv", keys) for b in range(batch)]
         self.scale = self.scalar("scale", op.attn_scale_value)

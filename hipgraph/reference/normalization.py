@@ -1,7 +1,5 @@
 """Batch, layer and RMS norm with their gradients, and softmax."""
 
-import math
-
 import numpy as np
 
 from hipgraph.ops import (
@@ -114,7 +112,8 @@ def _row_axes(node: NodeInfo, count: int) -> tuple[Axes, Axes]:
 
 
 def _mean(x: Array, axes: Axes) -> Array:
-    return total(x, axes) / math.prod(x.shape[axis] for axis in axes)
+    """Divides before it narrows, since the sum alone may overflow."""
+    return np.asarray(x.mean(axes, np.float64, keepdims=True), x.dtype)
 
 
 def _shaped(node: NodeInfo, results: Ports) -> Ports:

@@ -8,6 +8,8 @@ import numpy as np
 from hipgraph.plugin import NodeInfo, TensorInfo
 from hipgraph.reference.numbers import Array, Ports, operands
 
+_FARTHEST = 2**61  # elements
+
 
 class Sequences:
     """Reads and writes a node's tensors one batch entry at a time, as [heads, rows, depth]."""
@@ -20,6 +22,13 @@ class Sequences:
             for port, array in inputs.items()
             if self._is_ragged(port)
         }
+
+    def key_count(self, most: int | None) -> int:
+        """The fewest that k, v or a bias that does not broadcast holds, up to `most`."""
+        dims = {port: tensor.dim for port, tensor in self._node.inputs.items()}
+        counts = [dims[port][2] * dims.get(f"page_table_{port}", (1, 1, 1))[2] for port in "kv"]
+        width = dims.get("attn_mask", (1,))[-1]
+        return min(filter(None, [*counts, most, width if width > 1 else None]))
 
     def length(self, b: int, given: str, ports: Iterable[str], limit: int) -> int:
         """From the tensor `given`, else from the first of `ports` that is ragged."""
@@ -60,7 +69,8 @@ class Sequences:
 
     def _start(self, port: str, b: int) -> int:
         tensor = self._tensors[port]
-        return int(self._inputs[f"{port}_ragged_offset"].flat[b]) * tensor.ragged_offset_multiplier // _pitch(tensor)
+        elements = int(self._inputs[f"{port}_ragged_offset"].flat[b]) * tensor.ragged_offset_multiplier
+        return min(max(elements, -_FARTHEST), _FARTHEST) // _pitch(tensor)
 
     def _addresses(self, port: str, b: int, count: int) -> Array:
         """Of the first `count` rows, or of as many as fit."""

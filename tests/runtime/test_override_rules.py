@@ -6,6 +6,8 @@ from cases.case import laid_out
 from runtime.mocks import whole
 
 import hipgraph as hg
+from hipgraph.runtime import variants
+from hipgraph.runtime.partition import build_parts
 
 AVERAGE = ("avgpool_include_padding", 2)
 
@@ -153,3 +155,41 @@ def test_rmsnorm_shrinks_with_a_1d_scale(engine):
     g = flexible()
     plan = built(engine, y=g.rmsnorm(g.tensor((2, 3, 8)), g.tensor((8,)), epsilon=0.0)[0])
     assert np.allclose(plan(2 * ones(1, 2, 3), np.float32([1, 2, 3]))["y"], [[[1, 2, 3]] * 2], rtol=1e-6, atol=0)
+
+
+def paged(engine, pages, width=None, **options):
+    """Every score is 0 and the value of key j is j, so n keys give (n - 1) / 2."""
+    g = flexible()
+    table, length = g.tensor((1, 1, pages, 1), data_type="int32"), g.constant(column(999))
+    q, v = g.constant(0 * ones(1, 1, 1, 1)), g.constant(np.arange(80, dtype=np.float32).reshape(20, 1, 4, 1))
+    options |= {"seq_len_q": length, "seq_len_kv": length, "bias": width and g.tensor((width,))}
+    return built(engine, o=g.sdpa(q, v, v, page_table_k=table, page_table_v=table, **options)[0])
+
+
+def first_pages(count):
+    return np.arange(count, dtype=np.int32).reshape(1, 1, -1, 1)
+
+
+@pytest.mark.parametrize("most", [None, 70])
+def test_page_tables_of_every_width_share_their_builds(engine, most, monkeypatch):
+    plan, builds = paged(engine, 20, max_seq_len_kv=most), []
+    assert plan(first_pages(3))["o"].item() == pytest.approx(5.5)
+    monkeypatch.setattr(variants, "build_parts", lambda *given: builds.append(given) or build_parts(*given))
+    for pages in range(1, 21):
+        assert plan(first_pages(pages))["o"].item() == pytest.approx((min(4 * pages, most or 80) - 1) / 2)
+    assert engine == "numpy" or not builds
+
+
+def test_a_narrower_bias_gives_the_number_of_paged_keys(engine):
+    plan = paged(engine, 20, 78)
+    for pages, width, keys in (20, 78, 78), (5, 17, 17), (9, 2, 2), (5, 1, 20):
+        assert plan(first_pages(pages), 0 * ones(width))["o"].item() == pytest.approx((keys - 1) / 2)
+    with pytest.raises(hg.ExecutionError, match=r"the bias \(9,\) does not broadcast"):
+        plan(first_pages(2), ones(9))
+
+
+def test_max_seq_len_kv_is_an_upper_limit_without_pages(engine):
+    g = flexible()
+    x = g.tensor((1, 1, 8, 1))
+    plan = built(engine, o=g.sdpa(x, x, x, 0, max_seq_len_kv=8)[0])
+    assert plan(np.float32([1, 2, 6]).reshape(1, 1, 3, 1))["o"].ravel() == pytest.approx([3] * 3)

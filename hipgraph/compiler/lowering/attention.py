@@ -8,7 +8,7 @@ from hipgraph import ops
 from hipgraph.compiler import ir
 from hipgraph.compiler.ir import Buffer, Expr, Store, Type, apply, select
 from hipgraph.compiler.lowering import operands
-from hipgraph.compiler.lowering.attention_operands import length, row_element, row_store
+from hipgraph.compiler.lowering.attention_operands import key_count, length, row_element, row_store
 from hipgraph.compiler.lowering.context import Lowering, axes, broadcast, lowers
 
 MATRIX_DEPTH = 256  # the deepest head whose sums fit a matrix kernel's registers
@@ -22,15 +22,14 @@ class _Attention:
     def __init__(self, at: Lowering, op: ops.Sdpa | ops.SdpaBackward) -> None:
         self.at, self.op = at, op
         self.batch, self.heads, self.queries, depth = at.dims("q")
-        paged_keys = op.max_seq_len_kv if isinstance(op, ops.Sdpa) else None
-        self.keys = ir.const(paged_keys) if paged_keys else at.dims("k")[2]
+        self.keys = key_count(at, op.max_seq_len_kv if isinstance(op, ops.Sdpa) else None)
         depths = depth.hi, at.dims("v")[3].hi
         self.uses_matrix_units = operands.on_matrix_units(at, *depths) and max(depths) <= MATRIX_DEPTH
         self.block = 128 if self.uses_matrix_units else 8
-        # Hardware has a quick exp2. A bias stays in base e, since masks of the lowest float would overflow.
-        self.reducer = ir.SOFTMAX if "attn_mask" in at.node.inputs else ir.SOFTMAX_BASE_2
-        self.unit = 1.0 if self.reducer is ir.SOFTMAX else math.log2(math.e)
         self.scale = self.number("scale", op.attn_scale_value or 0.0)
+        # Hardware has a quick exp2, but base 2 would overflow a huge scale, or a bias that masks with the lowest float.
+        may_overflow = "attn_mask" in at.node.inputs or (self.scale.is_const and abs(self.scale.attr) > 2.0**127)
+        self.reducer, self.unit = (ir.SOFTMAX, 1.0) if may_overflow else (ir.SOFTMAX_BASE_2, math.log2(math.e))
         self.scale_in_base = (
             ir.const(self.scale.attr * self.unit, at.type) if self.scale.is_const else self.scale * self.unit
         )
@@ -169,13 +168,12 @@ def forward(at: Lowering, op: ops.Sdpa) -> None:
     factor, value = attention.dropout(b, h, i, j), attention.element("v", b, h, j, column, True)
     sums = reducer.over([j], score, one, value if factor is one else factor * value)
     statistics = reducer.over([j], score, one)
-    if "sink_token" in at.node.inputs:
-        sink = at.read("sink_token", [ir.ZERO, h, ir.ZERO, ir.ZERO]) * attention.unit
-        sums, statistics = (
-            reducer.combine(sums, (sink, one, ir.const(0, at.type))),
-            reducer.combine(statistics, (sink, one)),
-        )
-    peak, total = statistics[0] / attention.unit, statistics[1]
+    sums, statistics = ((state[0] / attention.unit, *state[1:]) for state in (sums, statistics))
+    if "sink_token" in at.node.inputs:  # in base e, where no sink overflows
+        sink = at.read("sink_token", [ir.ZERO, h, ir.ZERO, ir.ZERO])
+        sums = ir.SOFTMAX.combine(sums, (sink, one, ir.const(0, at.type)))
+        statistics = ir.SOFTMAX.combine(statistics, (sink, one))
+    peak, total = statistics
     results = {
         "o": sums[2] * select(sums[1].equals(0), 0, 1 / sums[1]),
         "stats": peak + apply("log", total),

@@ -7,6 +7,22 @@ from hipgraph.compiler.ir import Expr, Store, Type, Writes
 from hipgraph.compiler.lowering.context import Lowering, axes, checked_index, clamped_index
 
 _OWN_LENGTH = {"seq_len_q": ("q",), "seq_len_kv": ("k", "v")}
+FARTHEST = 2**61  # elements; a ragged offset saturates here, so that neither it nor a difference of two wraps
+
+
+def key_count(at: Lowering, most: int | None) -> Expr:
+    """With pages, `most` is only a limit: a call's tables, unpaged side or bias may hold fewer keys."""
+    if most is None:
+        return at.dims("k")[2]
+    keys = ir.const(most)
+    for port in "kv":
+        table = f"page_table_{port}"
+        keys = ir.apply("min", keys, at.dims(port)[2] * (at.dims(table)[2] if table in at.node.inputs else 1))
+    if "attn_mask" in at.node.inputs:
+        width = at.dims("attn_mask")[-1]
+        broadcasts = 2 - ir.apply("min", width, 2)  # arithmetic, since a grid's size can hold no select
+        keys = ir.apply("min", keys, width + broadcasts * most)
+    return keys
 
 
 def length(at: Lowering, port: str, batch: Expr, limit: Expr) -> Expr:
@@ -60,6 +76,8 @@ def _located(at: Lowering, port: str, position: Sequence[Expr]) -> tuple[Sequenc
 
 def _first_row(at: Lowering, port: str, batch: Expr) -> Expr:
     offset = ir.cast(at.stored(f"{port}_ragged_offset", [batch, ir.ZERO, ir.ZERO, ir.ZERO]), Type.I64)
-    elements = offset * at.tensor(port).ragged_offset_multiplier
+    multiplier = at.tensor(port).ragged_offset_multiplier
+    most = FARTHEST // multiplier
+    elements = ir.select(offset > most, FARTHEST, ir.select(offset < -most, -FARTHEST, offset * multiplier))
     stride = ir.cast(ir.apply("max", at.strides(port)[2], 1), Type.I64)
     return ir.select(elements < 0, elements - stride + 1, elements) / stride
