@@ -27,7 +27,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if shutil.which("nvidia-smi") else "cpu")
     parser.add_argument("--rows", nargs="+", help="names, patterns or groups (default: all of the device's)")
     parser.add_argument("--peers", nargs="*", choices=PEERS, help="default: all, less max-autotune on the CPU")
-    parser.add_argument("--engines", nargs="+", help="the ratio is the first one's (default: cupy, or opencl numpy)")
+    parser.add_argument("--engines", nargs="+", help="E, all or either with +tuned; the ratio is the first one's")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many rows compile at a time")
     parser.add_argument("--timeout", type=float, default=900, help="seconds that a row may take to compile, or to run")
     parser.add_argument("--json", type=Path, metavar="FILE", help="rewritten after every row")

@@ -18,6 +18,8 @@ from benchmarks import peers, timing
 from benchmarks.case import Case
 from benchmarks.rows import ROWS
 
+TUNED = "+tuned"
+
 
 def row(name, device, engines, peer_names):
     calls, batches, errors, problems, workspace = {}, {}, {}, {}, {}
@@ -35,6 +37,11 @@ def row(name, device, engines, peer_names):
         call()
         return case.outputs
 
+    def add(engine):
+        with isolated(engine):
+            plan = _build(case.graph, engine, device)
+            calls[engine], workspace[engine] = partial(ours, plan.bind(case.arrays)), plan.workspace_size
+
     # PyTorch keeps cuDNN's choices per thread, so those made while other rows share the GPU end with this one.
     with ThreadPoolExecutor(1) as thread:
         case = thread.submit(Case, ROWS[name], device).result()
@@ -44,11 +51,13 @@ def row(name, device, engines, peer_names):
     peers.configure()
     torch.cuda.empty_cache()
     for engine in engines:
-        with isolated(engine):
-            plan = case.graph.build(engine, _device_id(device))
-            calls[engine], workspace[engine] = partial(ours, plan.bind(case.arrays)), plan.workspace_size
+        if not engine.endswith(TUNED):
+            add(engine)
     yield
 
+    for engine in engines:
+        if engine.endswith(TUNED):  # tuning needs the device to itself
+            add(engine)
     for contender, call in calls.items():
         with isolated(contender):
             ways = {contender: timing.captured(call) if device == "cuda" else timing.repeated(call, device)}
@@ -107,7 +116,7 @@ def build(name, device, engine):
     yield
 
     start = time.perf_counter()
-    graph.build(engine, _device_id(device))
+    _build(graph, engine, device)
     yield {"cost": time.perf_counter() - start}
 
 
@@ -116,7 +125,7 @@ def call(style, device, engine):
     a, b, c = (torch.randn(256, device=device) for _ in range(3))
     g = hg.Graph()
     (g.tensor_like(a, name="a") + g.tensor_like(b, name="b")).set_output(True).set_name("c")
-    plan = g.build(engine, _device_id(device))
+    plan = _build(g, engine, device)
     run = plan.bind({"a": a, "b": b, "c": c}) if style == "bind" else partial(plan, a=a, b=b)
     results = run()
     torch.testing.assert_close(results["c"] if results else c, a + b)
@@ -131,6 +140,12 @@ def call(style, device, engine):
             run()
         readings.append((time.perf_counter() - start) / 200)
     yield {"cost": statistics.median(readings)}
+
+
+def _build(graph, contender, device):
+    """A contender is an engine's name, or "all", and may end in "+tuned"."""
+    engine = contender.removesuffix(TUNED)
+    return graph.build(None if engine == "all" else engine, _device_id(device), autotune=engine != contender)
 
 
 def _device_id(device):

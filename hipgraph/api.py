@@ -14,6 +14,7 @@ from hipgraph.graph.tensor import Tensor
 from hipgraph.ops import GraphBuilder
 from hipgraph.plugin import GraphView, KnobValue
 from hipgraph.runtime import arrays
+from hipgraph.runtime.autotune import tuned
 from hipgraph.runtime.discovery import vendor_op
 from hipgraph.runtime.knobs import warn_about, with_settings
 from hipgraph.runtime.plan import Plan
@@ -54,11 +55,13 @@ class Graph(GraphBuilder):
         engine: str | Sequence[str] | None = None,
         device: str | None = None,
         knobs: Mapping[str, KnobValue] | None = None,
+        autotune: bool = False,
     ) -> Plan:
         """Validates the graph, picks its engines and compiles it.
 
         `engine` is hard: that engine, or those in a list in their order, or an error.
         `device` is an id from `hipgraph.engines()`, which also lists the ids that `knobs` may set.
+        `autotune` times the allowed engines and their knobs on each fused group, and remembers the fastest.
         """
         view = GraphView.of(self)
         if not view.nodes:
@@ -69,8 +72,8 @@ class Graph(GraphBuilder):
         homes = [tensor.example_device for tensor in self.inputs if tensor.example_device]
         example_device = next((home for home in homes if home != "cpu"), homes[0] if homes else None)
         assignment = select(view, engine, device, self.preferred_engine, example_device)
-        warn_about(view.knobs, assignment.asked)
-        return Plan(self, view, assignment)
+        warn_about(view.knobs, [candidate.engine for tier in assignment.tiers for candidate in tier])
+        return Plan(self, view, tuned(view, assignment) if autotune else assignment)
 
     def _repr_svg_(self) -> str:
         """A picture, which notebooks show. An invalid graph is drawn with what can be inferred."""

@@ -1,6 +1,5 @@
 """The compiler that every device shares. A provider gives it a Target and a Dialect, and launches its kernels."""
 
-from hipgraph.compiler.cache import cached, in_parallel
 from hipgraph.compiler.codegen.dialect import Dialect
 from hipgraph.compiler.codegen.nest import render
 from hipgraph.compiler.codegen.schedule import choose_schedule
@@ -18,6 +17,7 @@ from hipgraph.compiler.passes.prune import prune
 from hipgraph.compiler.passes.split import split_reductions
 from hipgraph.compiler.target import Target
 from hipgraph.plugin import GraphView
+from hipgraph.plugin.cache import cached, in_parallel
 
 __all__ = [
     "ATTRIBUTE_TYPES",

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from hipgraph.graph.data_type import STANDARD_TYPES, DataType
 from hipgraph.graph.layout import Dims
-from hipgraph.plugin.device import Memory, Stream
+from hipgraph.plugin.step import Memory, Stream
 from hipgraph.plugin.view import TensorInfo
 
 # Device id, the library's dtype, dims, strides, and whether it may be written. A plain tuple, since

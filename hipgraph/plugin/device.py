@@ -3,6 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +12,9 @@ from numpy.typing import NDArray
 from hipgraph.errors import ExecutionError
 from hipgraph.graph import layout
 from hipgraph.graph.layout import Shape
+from hipgraph.plugin.step import DIRECT, Launcher, Memory, Stream
 from hipgraph.plugin.view import TensorInfo
 
-Memory = Any  # a device's handle on one tensor's bytes, starting at their lowest address
-Stream = Any  # a device's handle on a queue of work; None if it has only one
 Bytes = NDArray[np.uint8]
 
 
@@ -57,6 +57,10 @@ class Device(ABC):
             raise ExecutionError(f"device {self.id} has no streams, but stream={given!r} was given")
         return None
 
+    def new_stream(self) -> object:
+        """A value for `stream=` that does not wait for other streams, or None. The conformance kit uses it."""
+        return None
+
     def timeline(self, stream: Stream) -> Hashable:
         """A key that is equal for executions that cannot overlap, so that they may share an arena."""
         return None
@@ -64,6 +68,15 @@ class Device(ABC):
     def is_recording(self, timeline: Hashable) -> bool:
         """Whether the caller is capturing this timeline, and so may replay its work at any later time."""
         return False
+
+    def made_current(self) -> AbstractContextManager[None]:
+        """Points a library that keeps a current device at this one. Steps of `launcher` already run so."""
+        return nullcontext()
+
+    @property
+    def launcher(self) -> Launcher:
+        """Takes the plain steps of any engine on this device, and replays them with their neighbours if it can."""
+        return DIRECT
 
     def time(self, run: Callable[[], object], repeats: int) -> float:
         """The mean seconds that `run` takes on the default stream."""

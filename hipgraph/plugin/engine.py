@@ -1,5 +1,6 @@
 """Engines: what they are asked, and what they answer."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -44,6 +45,7 @@ class Engine(ABC):
     device_families: Collection[str] | None = None  # what its device ids start with, so that it is not woken in vain
     takes_size_arguments: bool = False  # if not, it is built anew for each overridden shape
     knobs: Sequence[Knob] = ()  # `support` and `build` find their values in the view's `knobs`
+    guest_of: str | None = None  # an engine whose devices it shares; it then defines `devices_among`, not `devices`
 
     @property
     def id(self) -> int:
@@ -52,6 +54,18 @@ class Engine(ABC):
     def devices(self) -> Sequence[Device]:
         """Where it can run, best first. If nowhere, it raises an error that says why."""
         return [HOST]
+
+    def devices_among(self, offered: Sequence[Device]) -> Sequence[Device]:
+        """For a guest: those of the other engine's devices where it can run."""
+        return offered
+
+    def library_versions(self) -> object:
+        """What its speed depends on, beside its own package. Tunings are remembered by the repr of this."""
+        return ()
+
+    def highest_rank(self, node: NodeInfo, graph: GraphView) -> float:
+        """A limit on the rank that `support` may answer. It is asked only where that could win."""
+        return math.inf
 
     def knows(self, op: Op) -> bool:
         """Whether it is asked about such nodes at all."""

@@ -22,10 +22,12 @@ class Knob:
     step: int = 1  # of an int, counted from the minimum
     choices: tuple[KnobValue, ...] = ()
     max_length: int | None = None  # of a str
+    trials: tuple[KnobValue, ...] = ()  # for autotuning to time beside the default; they may change speed alone
     deprecated: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "default", self.checked(self.default))
+        object.__setattr__(self, "trials", tuple(map(self.checked, self.trials)))
 
     @property
     def type(self) -> type[KnobValue]:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from hipgraph.graph.tensor import Scalar
-from hipgraph.plugin.device import Memory, Stream
 from hipgraph.plugin.view import NodeInfo, TensorInfo
 
+Memory = Any  # a device's handle on one tensor's bytes, starting at their lowest address
+Stream = Any  # a device's handle on a queue of work; None if it has only one
 Arguments = Sequence[Scalar]  # one call's run-time scalars and sizes, by slot
 Runner = Callable[[Sequence[Memory], Arguments, Stream], None]
 

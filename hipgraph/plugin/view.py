@@ -102,6 +102,8 @@ class GraphView:
     varying: Mapping[TensorInfo, Sizes] = field(default_factory=dict)
     scalar_slots: Mapping[TensorInfo, int] = field(default_factory=dict)  # run-time scalars in `arguments`
     knobs: Mapping[str, Any] = field(default_factory=dict)  # each knob of the engine that sees this view, by id
+    groups: tuple[tuple[NodeInfo, ...], ...] = ()  # of a part to build: the claims that it won, in an order to run
+    allows_overrides: bool = False  # calls may pass other shapes
 
     @classmethod
     def from_bytes(cls, buffer: bytes, vendor_ops: Iterable[type[VendorOp]] = ()) -> GraphView:
@@ -134,6 +136,7 @@ class GraphView:
             MappingProxyType(by_uid),
             tuple(infos[t] for t in graph.outputs),
             scalar_slots={tensor: slot for slot, tensor in enumerate(scalars)},
+            allows_overrides=graph.is_override_shape_enabled,
         )
 
     @property
@@ -171,9 +174,9 @@ class GraphView:
             t
             for node in nodes
             for t in node.outputs.values()
-            if not t.is_virtual or not members.issuperset(self.consumers(t))
+            if t in self._needed or not members.issuperset(self.consumers(t))
         )
-        return replace(self, nodes=tuple(nodes), outputs=outputs)
+        return replace(self, nodes=tuple(nodes), outputs=outputs, groups=())
 
     def pruned(self) -> GraphView:
         """This view without the nodes that no output depends on."""
@@ -183,6 +186,10 @@ class GraphView:
                 needed.update(node.inputs.values())
                 live.append(node)
         return replace(self, nodes=tuple(reversed(live)))
+
+    @cached_property
+    def _needed(self) -> frozenset[TensorInfo]:
+        return frozenset(self.outputs)
 
     @cached_property
     def _producers(self) -> dict[TensorInfo, NodeInfo]:

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -76,6 +76,7 @@ class Registry:
         self.array_kinds: list[ArrayKind] = []
         self.ops: dict[str, type[VendorOp]] = {}  # by id
         self.failures: dict[str, str] = {}  # by provider
+        self.versions: dict[str, str] = {}  # of each engine's package
         self._devices: dict[str, Device] = {HOST.id: HOST}
 
     def add(self, provider: Any, name: str, reserved: Collection[str] = ()) -> Offer:
@@ -99,10 +100,19 @@ class Registry:
             return EngineStatus(name, reason=self.failures.get(name, f"it is not installed (installed: {installed})"))
         knobs = knobs_of(self.engines[name])
         try:
-            devices = tuple(self._devices.setdefault(d.id, d) for d in self.engines[name].devices())
+            devices = tuple(self._devices.setdefault(d.id, d) for d in self._offered_devices(self.engines[name]))
         except Exception as error:
             return EngineStatus(name, reason=describe_failure(error), knobs=knobs)
         return EngineStatus(name, devices, None if devices else "it found no device", knobs)
+
+    def _offered_devices(self, engine: Engine) -> Sequence[Device]:
+        if engine.guest_of is None:
+            return engine.devices()
+        other = self.engines.get(engine.guest_of)
+        _require(not (other and other.guest_of), f"it is a guest of {engine.guest_of}, which is itself a guest")
+        status = self.status(engine.guest_of)
+        _require(status.available, f"it runs on the devices of {status.name}, which is unavailable: {status.reason}")
+        return engine.devices_among(status.devices)
 
     def on_device(self, device_id: str) -> list[tuple[Engine, Device]]:
         family = device_id.partition(":")[0]
@@ -143,7 +153,8 @@ def _discover() -> Registry:
             continue
         try:
             # An entry point's name is kept for its own engine, so that the order of loading cannot hand it to another.
-            found.add(_compatible(entry.load()), name, reserved=names - {name})
+            offer = found.add(_compatible(entry.load()), name, reserved=names - {name})
+            found.versions |= {engine.name: entry.dist.version for engine in offer.engines if entry.dist}
         except (Exception, SystemExit) as error:
             found.failures[label] = f"its provider failed to load: {describe_failure(error)}"
     return found

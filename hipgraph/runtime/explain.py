@@ -22,9 +22,11 @@ def explain(parts: Sequence[Part], assignment: Assignment, workspace_size: int) 
     for node, answers in assignment.answers.items():
         for candidate, answer in answers.items():
             asked.add(candidate.engine.name)
-            if candidate != assignment.owners[node] and answer:
+            if candidate.engine is assignment.owners[node].engine:
+                continue
+            if answer:
                 outranked[str(candidate)] += 1
-            elif candidate != assignment.owners[node]:
+            else:
                 lines.append(f"{candidate} declined {node}: {answer.reason}")
     lines += [f"{who} would run {_count(count, 'node')}, but ranks lower" for who, count in outranked.items()]
     for status in engines():

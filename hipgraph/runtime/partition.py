@@ -1,13 +1,12 @@
 """Cuts an assigned graph into parts, each for one engine, that never form a cycle."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hipgraph.errors import HipgraphError, NotSupportedError
 from hipgraph.graph.validation import topological_order
 from hipgraph.plugin import GraphView, NodeInfo, Step
 from hipgraph.runtime.discovery import describe_failure
-from hipgraph.runtime.knobs import seen_by
 from hipgraph.runtime.selection import Assignment
 from hipgraph.runtime.support import Candidate
 
@@ -20,10 +19,10 @@ class Part:
 
 
 def build_parts(graph: GraphView, assignment: Assignment) -> list[Part]:
-    return [_build(owner, seen_by(owner.engine, graph.part(nodes))) for owner, nodes in _cut(graph, assignment)]
+    return [_build(owner, owner.view(part)) for owner, part in _cut(graph, assignment)]
 
 
-def _cut(graph: GraphView, assignment: Assignment) -> list[tuple[Candidate, list[NodeInfo]]]:
+def _cut(graph: GraphView, assignment: Assignment) -> list[tuple[Candidate, GraphView]]:
     """Each group joins its engine's latest part, unless it needs the result of a later one."""
     group_of = {node: number for number, group in enumerate(assignment.groups) for node in group}
     needs: dict[int, set[int]] = {}
@@ -37,18 +36,21 @@ def _cut(graph: GraphView, assignment: Assignment) -> list[tuple[Candidate, list
             f"{assignment.owners[stuck[0]]} claimed a group around {stuck[0]} that depends on its own results",
             "PLUGIN_ERROR",
         )
-    parts: list[tuple[Candidate, list[NodeInfo]]] = []
+    parts: list[tuple[Candidate, list[NodeInfo], list[list[NodeInfo]]]] = []
     latest: dict[Candidate, int] = {}
     part_of: dict[int, int] = {}
+    members: dict[int, list[NodeInfo]] = {number: [] for number in order}
     for number in order:
         owner = assignment.owners[assignment.groups[number][0]]
         if latest.get(owner, -1) < max((part_of[source] for source in needs[number]), default=0):
             latest[owner] = len(parts)
-            parts.append((owner, []))
+            parts.append((owner, [], []))
         part_of[number] = latest[owner]
+        parts[latest[owner]][2].append(members[number])
     for node in graph.nodes:
         parts[part_of[group_of[node]]][1].append(node)
-    return parts
+        members[group_of[node]].append(node)
+    return [(owner, replace(graph.part(nodes), groups=tuple(map(tuple, groups)))) for owner, nodes, groups in parts]
 
 
 def _build(owner: Candidate, part: GraphView) -> Part:

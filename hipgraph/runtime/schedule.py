@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from hipgraph.errors import ExecutionError, HipgraphError
-from hipgraph.plugin import HOST, Arguments, Device, Memory, Runner, Step, Stream, TensorInfo, raw_bytes
+from hipgraph.errors import ExecutionError
+from hipgraph.plugin import HOST, Arguments, Device, Launcher, Memory, Runner, Step, Stream, TensorInfo, raw_bytes
+from hipgraph.plugin.step import DIRECT
 from hipgraph.runtime.arena import plan_arena
 from hipgraph.runtime.discovery import describe_failure
 from hipgraph.runtime.partition import Part
@@ -21,6 +22,7 @@ MAX_IDLE_TIMELINES = 16
 class Work(NamedTuple):
     device: Device
     step: Step
+    engine: str
 
     @property
     def placements(self) -> list[Placement]:
@@ -75,6 +77,7 @@ class Context(NamedTuple):
 
     runners: list[Runner]
     keeps_alive: list[Any]
+    owners: dict[Runner, str]  # whose steps a runner has, for errors
 
 
 class Schedule:
@@ -107,6 +110,7 @@ class Schedule:
         workspace: tuple[int, Memory] | None = None,
     ) -> None:
         """`workspace` is the address and the handle of a block to use as the arena of `device`."""
+        runner = None
         try:
             key = (self.device.timeline(stream), workspace and workspace[0])
             try:
@@ -117,10 +121,12 @@ class Schedule:
                 context = self._new_context(workspace and workspace[1])
             for runner in context.runners:
                 runner(memories, arguments, stream)
-        except HipgraphError:
-            raise
         except Exception as error:
-            raise ExecutionError(f"the plan failed on {self.device.id}: {describe_failure(error)}") from error
+            where = context.owners.get(runner) if runner else None
+            if isinstance(error, ExecutionError) and not where:
+                raise
+            message = f"the plan failed {where or f'on {self.device.id}'}: {describe_failure(error)}"
+            raise ExecutionError(message, error.status if isinstance(error, ExecutionError) else None) from error
         idle.append(context)
 
     def _pool(self, key: tuple[Hashable, int | None]) -> list[Context]:
@@ -138,8 +144,8 @@ class Schedule:
             is_given = workspace is not None and device is self.device
             blocks.append(workspace if is_given else allocate(device, arena.nbytes))
             owned |= {(device, t): device.place(blocks[-1], offset, t) for t, offset in arena.offsets.items()}
-        runners = []
-        for key, group in groupby(self.actions, lambda a: isinstance(a, Work) and (a.device, a.step.launcher)):
+        runners, owners = [], {}
+        for key, group in groupby(self.actions, _batch):
             actions: list[Any] = list(group)
             if not key:
                 runners += [self._copier(copy, owned) for copy in actions]
@@ -151,7 +157,8 @@ class Schedule:
                 {p[1]: self._slots[p] for p in placements if p in self._slots},
             )
             runners.append(runner if key[0] is self.device else _on_own_stream(runner, key[0]))
-        return Context(runners, blocks)
+            owners[runners[-1]] = f"in {' or '.join(dict.fromkeys(action.engine for action in actions))} on {key[0].id}"
+        return Context(runners, blocks, owners)
 
     def _copier(self, copy: Copy, owned: Mapping[Placement, Memory]) -> Runner:
         is_view = copy.target is not HOST and copy.placements[1] in self._slots
@@ -171,6 +178,13 @@ class Schedule:
             move(copy.tensor, source, target)
 
         return run
+
+
+def _batch(action: Work | Copy) -> tuple[Device, Launcher, str | None] | None:
+    """Neighbours with one key are recorded together. Plain steps gain nothing by that, so each engine's stay apart."""
+    if isinstance(action, Copy):
+        return None
+    return action.device, action.step.launcher, action.engine if action.step.launcher is DIRECT else None
 
 
 def _on_own_stream(runner: Runner, device: Device) -> Runner:
@@ -195,7 +209,7 @@ def _with_copies(parts: Sequence[Part], homes: Mapping[TensorInfo, Device]) -> l
                 if tensor in holders and device not in holders[tensor]:
                     actions.append(Copy(tensor, holders[tensor][0], device))
                     holders[tensor].append(device)
-            actions.append(Work(device, step))
+            actions.append(Work(device, step, part.owner.engine.name))
             holders |= {tensor: [device] for tensor in step.writes}
             results |= {tensor: None for tensor in step.writes if tensor in homes}
     return actions + [Copy(t, holders[t][0], homes[t]) for t in results if homes[t] not in holders[t]]

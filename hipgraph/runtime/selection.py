@@ -1,15 +1,17 @@
 """Chooses the device, and an engine for each node."""
 
+import heapq
+import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from hipgraph.errors import NotSupportedError
 from hipgraph.graph.engine_id import engine_id, parse_engine_id
-from hipgraph.plugin import HOST, Device, Engine, GraphView, NodeInfo, Support
+from hipgraph.plugin import HOST, Device, GraphView, NodeInfo, Support
 from hipgraph.runtime.discovery import engines, registry
-from hipgraph.runtime.knobs import seen_by
-from hipgraph.runtime.support import Candidate, ask
+from hipgraph.runtime.support import Candidate, ask, highest_rank
 
 # Earlier tiers choose first. Within a tier, the best rank wins.
 Tiers = Sequence[Sequence[Candidate]]
@@ -21,15 +23,12 @@ class Assignment:
     owners: dict[NodeInfo, Candidate] = field(default_factory=dict)
     groups: list[tuple[NodeInfo, ...]] = field(default_factory=list)  # each must stay in one part
     answers: dict[NodeInfo, dict[Candidate, Support]] = field(default_factory=dict)
+    favourite: Candidate | None = None  # the preferred engine, which autotuning leaves its nodes
 
     @property
     def devices(self) -> dict[str, Device]:
         """Where the caller's arrays may live, beside the host."""
         return {candidate.device.id: candidate.device for tier in self.tiers for candidate in tier}
-
-    @property
-    def asked(self) -> list[Engine]:
-        return [candidate.engine for candidate in {c for answers in self.answers.values() for c in answers}]
 
     def note_refusals(self, other: "Assignment") -> None:
         """Keeps the reasons why another device was passed over, for `Plan.explain`."""
@@ -37,24 +36,40 @@ class Assignment:
             self.answers[node] |= {candidate: answer for candidate, answer in answers.items() if not answer}
 
 
+class _Claim(NamedTuple):
+    """The least is served first, so the rank and the size of the group are negated."""
+
+    level: int
+    rank: float
+    name: str
+    size: float
+    position: int
+    offer: int
+    members: tuple[NodeInfo, ...]
+
+
 def assign(graph: GraphView, tiers: Tiers) -> Assignment:
     """Gives each node that some candidate accepts to the best one."""
-    result = Assignment(tiers)
-    views = {candidate: seen_by(candidate.engine, graph) for tier in tiers for candidate in tier}
-    claims = []
-    for position, node in enumerate(graph.nodes):
-        answers = result.answers[node] = {}
-        for level, tier in enumerate(tiers):
-            for candidate in tier:
-                answer = answers[candidate] = ask(candidate, node, views[candidate])
-                if answer.rank is not None:
-                    members = tuple(dict.fromkeys((node, *answer.group)))
-                    priority = (level, -answer.rank, candidate.engine.name, -len(members), position)
-                    claims.append((priority, candidate, members))
-    for _, candidate, members in sorted(claims, key=lambda claim: claim[0]):
-        if result.owners.keys().isdisjoint(members):
-            result.owners.update(dict.fromkeys(members, candidate))
-            result.groups.append(members)
+    result = Assignment(tiers, answers={node: {} for node in graph.nodes})
+    offers = [(level, candidate, candidate.view(graph)) for level, tier in enumerate(tiers) for candidate in tier]
+    # A claim with no members is a question, which waits at the best place that its answer could take.
+    claims = [
+        _Claim(level, -highest_rank(candidate, node, view), candidate.engine.name, -math.inf, position, number, ())
+        for position, node in enumerate(graph.nodes)
+        for number, (level, candidate, view) in enumerate(offers)
+    ]
+    heapq.heapify(claims)
+    while claims:
+        claim = heapq.heappop(claims)
+        node, (_, candidate, view) = graph.nodes[claim.position], offers[claim.offer]
+        if claim.members and result.owners.keys().isdisjoint(claim.members):
+            result.owners.update(dict.fromkeys(claim.members, candidate))
+            result.groups.append(claim.members)
+        elif not claim.members and (node not in result.owners or claim.rank == -math.inf):
+            answer = result.answers[node][candidate] = ask(candidate, node, view)
+            if answer.rank is not None:
+                members = tuple(dict.fromkeys((node, *answer.group)))
+                heapq.heappush(claims, claim._replace(rank=-answer.rank, size=-len(members), members=members))
     return result
 
 
@@ -83,7 +98,7 @@ def require_covered(graph: GraphView, assignment: Assignment) -> Assignment:
         return assignment
     allowed = list(dict.fromkeys(candidate.engine.name for tier in assignment.tiers for candidate in tier))
     others = [_candidate(s.name, s.devices) for s in engines() if s.available and s.name not in allowed]
-    answers = {candidate: ask(candidate, node, seen_by(candidate.engine, graph)) for candidate in others}
+    answers = {candidate: ask(candidate, node, candidate.view(graph)) for candidate in others}
     willing = sorted((candidate for candidate in others if answers[candidate]), key=lambda c: -(answers[c].rank or 0))
     answers = assignment.answers[node] | {candidate: answer for candidate, answer in answers.items() if not answer}
     lines = [f"no allowed engine runs {node}:"]
@@ -151,7 +166,8 @@ def _with_preference(graph: GraphView, attempts: Sequence[Assignment], preferred
         return attempts[0]
     options = [assign(graph, [[_candidate(name, status.devices, *a.devices)], *a.tiers]) for a in attempts]
     result = next((option for option in options if _covers(graph, option)), options[0])
-    favourite, first = result.tiers[0][0], graph.nodes[0]
+    favourite = result.favourite = result.tiers[0][0]
+    first = graph.nodes[0]
     devices = sorted({owner.device.id for owner in result.owners.values()})
     result.note_refusals(attempts[0])
     if favourite not in result.owners.values():

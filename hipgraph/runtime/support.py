@@ -1,10 +1,12 @@
 """Asks engines which nodes they run."""
 
+import math
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 from hipgraph.ops import CustomOp
-from hipgraph.plugin import Device, Engine, GraphView, NodeInfo, Support
+from hipgraph.plugin import Device, Engine, GraphView, KnobValue, NodeInfo, Support
 from hipgraph.runtime.discovery import describe_failure, engines, registry
 from hipgraph.runtime.knobs import seen_by
 
@@ -12,9 +14,15 @@ from hipgraph.runtime.knobs import seen_by
 class Candidate(NamedTuple):
     engine: Engine
     device: Device
+    settings: tuple[tuple[str, KnobValue], ...] = ()  # knobs that autotuning chose
+
+    def view(self, graph: GraphView) -> GraphView:
+        """The core's view as this candidate gets it."""
+        return seen_by(self.engine, replace(graph, knobs={**graph.knobs, **dict(self.settings)}))
 
     def __str__(self) -> str:
-        return f"{self.engine.name} on {self.device.id}"
+        settings = "".join(f" with {knob}={value!r}" for knob, value in self.settings)
+        return f"{self.engine.name} on {self.device.id}{settings}"
 
 
 def ask(candidate: Candidate, node: NodeInfo, graph: GraphView) -> Support:
@@ -36,6 +44,14 @@ def ask(candidate: Candidate, node: NodeInfo, graph: GraphView) -> Support:
     except Exception as error:
         return Support.no(f"it failed when asked: {describe_failure(error)}")
     return Support.no(reason) if reason else answer
+
+
+def highest_rank(candidate: Candidate, node: NodeInfo, graph: GraphView) -> float:
+    """An engine that fails here is asked, and so reported."""
+    try:
+        return float(candidate.engine.highest_rank(node, graph))
+    except Exception:
+        return math.inf
 
 
 class Verdict(NamedTuple):
@@ -61,7 +77,7 @@ def check_support(graph: GraphView) -> list[Verdict]:
 
 
 def _verdicts(candidate: Candidate, graph: GraphView) -> Iterable[Verdict]:
-    graph = seen_by(candidate.engine, graph)
+    graph = candidate.view(graph)
     answers = {node: ask(candidate, node, graph) for node in graph.nodes}
     grouped = {member for answer in answers.values() for member in answer.group}
     for node, answer in answers.items():

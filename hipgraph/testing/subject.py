@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from hipgraph.api import Graph
 from hipgraph.errors import NotSupportedError
+from hipgraph.ops import BlockScaleDequantize
 from hipgraph.plugin import Device, GraphView, NodeInfo
 from hipgraph.runtime.discovery import registry
 from hipgraph.runtime.knobs import with_settings
@@ -61,6 +62,7 @@ class Subject:
         crossing = {
             tensor.uid
             for node in view.nodes
+            if not isinstance(node.op, BlockScaleDequantize)  # whose result must be virtual
             for tensor in node.outputs.values()
             if tensor.is_virtual and any((reader in taken) != (node in taken) for reader in view.consumers(tensor))
         }

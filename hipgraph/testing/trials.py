@@ -40,8 +40,7 @@ def unaligned(subject: Subject, case: Case) -> None:
 
 def on_other_streams(subject: Subject, case: Case) -> None:
     """The kit's own copies wait only for the stream that the call was given."""
-    new_stream = getattr(subject.open(), "new_stream", lambda: None)
-    streams = [new_stream() for _ in range(2)]
+    streams = [subject.open().new_stream() for _ in range(2)]
     if streams[0] is None:
         raise Declined("its device offers no new_stream()")
     plan = subject.build(case)

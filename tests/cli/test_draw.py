@@ -3,12 +3,12 @@
 from itertools import combinations
 from xml.etree import ElementTree
 
-import cases
 import pytest
 
 import hipgraph as hg
 from hipgraph.drawing.figure import figure_of
 from hipgraph.drawing.layout import arrange
+from hipgraph.testing import cases
 
 SVG = "{http://www.w3.org/2000/svg}"
 

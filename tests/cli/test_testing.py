@@ -1,12 +1,11 @@
 """Drawing inputs and judging results."""
 
-import cases
 import numpy as np
 import pytest
-from ops.test_cases import in_doubles
 
 import hipgraph as hg
-from hipgraph.testing import Oracle, draw_inputs, resident
+from hipgraph.testing import Oracle, cases, draw_inputs, resident
+from hipgraph.testing.agreement import in_doubles
 
 
 def test_drawn_inputs_suit_their_readers():

@@ -14,9 +14,16 @@ from benchmarks import families
 from benchmarks.rows import ROWS
 
 
+@pytest.fixture(autouse=True)
+def gradients_restored():
+    """A benchmark switches them off for its whole process."""
+    torch = need_module("torch")
+    yield
+    torch.set_grad_enabled(True)
+
+
 def small_case(name):
     """The row at batch 1, with a much smaller plane."""
-    need_module("torch")
     from benchmarks.case import Case
 
     row = ROWS[name]

@@ -6,10 +6,8 @@ import pytest
 from hipgraph import ops
 from hipgraph.plugin import DataType, GraphView
 from hipgraph.testing import conformance_tests
-from hipgraph.testing.agreement import assert_agree, in_doubles
+from hipgraph.testing.agreement import assert_agree
 from hipgraph.testing.cases import ALL
-
-__all__ = ["in_doubles"]
 
 
 def declining_nothing(engine):

@@ -1,10 +1,11 @@
 """Attention whose results have a single row: one query for each head of k, or one key."""
 
 import pytest
-from cases import assert_agree, run
 from providers.test_cupy_compiles import check_programs, gpu  # noqa: F401
 
 from hipgraph.plugin import GraphView
+from hipgraph.testing.agreement import assert_agree
+from hipgraph.testing.guard import run
 
 
 def one_query(g):

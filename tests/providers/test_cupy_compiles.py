@@ -57,7 +57,7 @@ def block(batch=8, data_type="half"):
 
 def test_a_dense_convolution_and_its_epilogue_are_one_triton_kernel(gpu):
     ((kernel, _),) = gpu.compile(block())
-    assert len(re.findall(r"tl\.dot\(", kernel.source)) == 1
+    assert len(re.findall(r"tl\.dot\(", kernel.source.partition(f"def {kernel.name}")[2])) == 1
     assert len(kernel.stage.nodes) == 4
 
 

@@ -7,7 +7,8 @@ import pytest
 from runtime.mocks import whole
 
 import hipgraph as hg
-from hipgraph.compiler import cache, cached, in_parallel
+from hipgraph.compiler import cached, in_parallel
+from hipgraph.plugin import cache
 
 
 @pytest.fixture

@@ -107,13 +107,14 @@ def test_a_provider_cannot_take_the_name_of_another(distribute, entry, listed):
     assert "NumPy, node by node" in chain().build("numpy").explain()
 
 
-def test_an_engine_that_fails_in_a_call_is_not_replaced(install):
+@pytest.mark.parametrize("error", [RuntimeError, hg.NotSupportedError, hg.ExecutionError])
+def test_an_engine_that_fails_in_a_call_is_named_and_not_replaced(install, error):
     def fail(memory, stream):
-        raise RuntimeError("the link is down")
+        raise error("the link is down")
 
     install(Mock("flaky", only="b")).build = lambda part, _: [Step("fails", part.inputs, part.outputs, fail)]
     later = install(Mock("later", only="c"))
-    with pytest.raises(hg.ExecutionError, match=r"on cpu: .*the link is down"):
+    with pytest.raises(hg.ExecutionError, match=r"failed in flaky on cpu: .*the link is down"):
         chain().build()(whole(4, 6))
     assert not later.streams
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from cases.case import laid_out
 from runtime.mocks import whole
 
 import hipgraph as hg
 from hipgraph.runtime import variants
 from hipgraph.runtime.partition import build_parts
+from hipgraph.testing.cases.case import laid_out
 
 AVERAGE = ("avgpool_include_padding", 2)
 

@@ -5,13 +5,13 @@ import weakref
 
 import numpy as np
 import pytest
-from cases import assert_agree
-from cases.case import laid_out
 from runtime.mocks import Card, Mock, Provider, chain, whole
 
 import hipgraph as hg
 from hipgraph.runtime.discovery import provider_registered
 from hipgraph.runtime.variants import MAX_BUILDS
+from hipgraph.testing.agreement import assert_agree
+from hipgraph.testing.cases.case import laid_out
 
 X = whole(4, 6)
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from cases.case import LAYOUTS, laid_out
 from runtime.mocks import Card, Mock, Provider, StreamedCard, chain, whole
 
 import hipgraph as hg
 from hipgraph.plugin import HOST
 from hipgraph.runtime.discovery import provider_registered
+from hipgraph.testing.cases.case import LAYOUTS, laid_out
 
 X = whole(4, 6)
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from hipgraph import compiler
 from hipgraph.plugin import ArrayKind, DataType, Device, Engine, GraphView, Knob, NodeInfo, Step, Support, hookimpl
 from hipgraph_cupy.arrays import CupyArrays
+from hipgraph_cupy.tiles import TILE_CHANGES
 
 HIPGRAPH_API_VERSION = 1
 
@@ -16,12 +17,26 @@ class CupyEngine(Engine):
     device_families = ("cuda", "rocm")
     data_types = frozenset(DataType)
     takes_size_arguments = True
-    knobs = (Knob("cupy.tf32", 0, "Lets NVIDIA's tensor cores round float32 operands to TF32", choices=(0, 1)),)
+    knobs = (
+        Knob("cupy.tf32", 0, "Lets NVIDIA's tensor cores round float32 operands to TF32", choices=(0, 1)),
+        Knob(
+            "cupy.tile",
+            "default",
+            "How the tile of a dense contraction differs from the one that its size suggests",
+            choices=("default", *TILE_CHANGES),
+            trials=tuple(TILE_CHANGES),
+        ),
+    )
 
     def devices(self) -> Sequence[Device]:
         from hipgraph_cupy.device import devices
 
         return devices()
+
+    def library_versions(self) -> object:
+        from hipgraph_cupy.device import library_versions
+
+        return library_versions()
 
     def support(self, node: NodeInfo, graph: GraphView, device: Device) -> Support:
         return Support.yes(rank=100)
@@ -30,7 +45,7 @@ class CupyEngine(Engine):
         from hipgraph_cupy.device import GpuDevice
 
         assert isinstance(device, GpuDevice)
-        gpu = replace(device.gpu, allows_tf32=bool(part.knobs["cupy.tf32"]))
+        gpu = replace(device.gpu, allows_tf32=bool(part.knobs["cupy.tf32"]), tile_change=part.knobs["cupy.tile"])
         return [program.kernel.step(device.load(program), device.launcher) for program in gpu.compile(part)]
 
 

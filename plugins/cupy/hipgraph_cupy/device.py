@@ -21,6 +21,7 @@ from hipgraph_cupy import driver
 from hipgraph_cupy.arrays import device_id
 from hipgraph_cupy.gpu import Binary, Gpu, Program
 from hipgraph_cupy.launcher import GpuLauncher, Loaded
+from hipgraph_cupy.triton_pool import triton_version
 
 runtime = cupy.cuda.runtime
 _LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
@@ -59,9 +60,13 @@ class GpuDevice(Device):
         # CuPy's HIP builds do not support stream capture.
         self.replays = not runtime.is_hip and runtime.driverGetVersion() >= driver.LEAST_VERSION
         self.outside_capture = nullcontext if runtime.is_hip else driver.outside_capture
-        self.launcher = GpuLauncher(self)
+        self._launcher = GpuLauncher(self)
         self._context = -1
         self._function = lru_cache(maxsize=1024)(self._load_function)
+
+    @property
+    def launcher(self) -> GpuLauncher:
+        return self._launcher
 
     @cached_property
     def gpu(self) -> Gpu:
@@ -148,6 +153,10 @@ class GpuDevice(Device):
             raise ExecutionError(f"stream= takes a CuPy or PyTorch stream or a raw handle, got {given!r}", "BAD_PARAM")
         return handle
 
+    def new_stream(self) -> object:
+        with self.made_current():
+            return cupy.cuda.Stream(non_blocking=True)
+
     def timeline(self, stream: Stream) -> Hashable:
         _check_process()
         if stream <= _LEGACY_STREAM:  # which cannot be captured
@@ -168,6 +177,10 @@ class GpuDevice(Device):
             end.record()
             end.synchronize()
             return float(cupy.cuda.get_elapsed_time(start, end)) / 1000 / repeats
+
+
+def library_versions() -> object:
+    return cupy.__version__, runtime.runtimeGetVersion(), runtime.driverGetVersion(), triton_version()
 
 
 def devices() -> Sequence[GpuDevice]:

@@ -70,7 +70,7 @@ class Gpu(Hardware):
         if (contraction := Contraction.of(stage)) and contraction.is_dense:
             itemsize = operand_bytes([contraction.left, contraction.right])
             problem = tiles.Problem(*contraction.size, contraction.depth[-1].hi + 1, itemsize)
-            tile = tiles.choose_tile(problem, self.cores, self.shared_bytes)
+            tile = tiles.choose_tile(problem, self.cores, self.shared_bytes, self.tile_change)
             return triton_matmul.render(stage, contraction, tile, self), tile
         if (chain := Chain.of(stage)) and triton_attention.fits(chain):
             tile = tiles.choose_attention_tile(triton_attention.problem(chain), self.cores, self.shared_bytes)

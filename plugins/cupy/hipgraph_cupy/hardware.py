@@ -14,6 +14,7 @@ class Hardware(Target):
     warp_size: int
     overlaps: bool = False  # a kernel may start while the one before it ends (programmatic dependent launch)
     allows_tf32: bool = False
+    tile_change: str = "default"
 
     @property
     def capability(self) -> int | None:

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from ctypes import addressof, byref, c_uint64, c_void_p
+from functools import partial
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import cupy
@@ -28,6 +30,8 @@ class Launch:
 
     def __init__(self, loaded: Loaded, overlaps: bool) -> None:
         self.kernel, self._function = loaded.kernel, c_void_p(loaded.function.ptr)
+        self.places = [(tensor, place) for place, tensor in enumerate(self.kernel.tensors)]
+        self.has_sizes = bool(self.kernel.params) or not self.kernel.groups.is_const
         count = len(self.kernel.tensors) + len(self.kernel.params) + SPARE_PARAMS
         self.values = (c_uint64 * count)()
         self._params = (c_void_p * count)(*(addressof(self.values) + 8 * place for place in range(count)))
@@ -63,6 +67,15 @@ class Launch:
             driver.check(status)
 
 
+class Call:
+    """Another engine's step. A graph can hold its work, but cannot give it new addresses."""
+
+    def __init__(self, step: Step) -> None:
+        self.values: dict[TensorInfo, Memory] = dict.fromkeys((*step.reads, *step.writes))
+        self.places = [(tensor, tensor) for tensor in self.values]
+        self.start = partial(step.work, self.values)
+
+
 class Recording:
     """The launches of one context. New addresses and sizes edit the captured graph, and never recapture it."""
 
@@ -72,19 +85,21 @@ class Recording:
         steps: Sequence[Step],
         owned: Mapping[TensorInfo, Memory],
         borrowed: Mapping[TensorInfo, int],
+        can_replay: bool,
     ) -> None:
         self._device, self._steps = device, steps
-        self._launches = [Launch(step.work, device.gpu.overlaps) for step in steps]
-        self._sized = [launch for launch in self._launches if launch.kernel.params or not launch.kernel.groups.is_const]
-        self._borrowed: list[tuple[int, Launch, int]] = []
+        self._launches = [Launch(s.work, device.gpu.overlaps) if isinstance(s.work, Loaded) else Call(s) for s in steps]
+        self._sized = [launch for launch in self._launches if isinstance(launch, Launch) and launch.has_sizes]
+        self._borrowed: list[tuple[int, Any, Any]] = []
+        launch: Any
         for launch in self._launches:
-            for place, tensor in enumerate(launch.kernel.tensors):
+            for tensor, place in launch.places:
                 if tensor in borrowed:
                     self._borrowed.append((borrowed[tensor], launch, place))
                 else:
                     launch.values[place] = owned[tensor]
         self._arguments: Arguments | None = None
-        self._wants_graph = device.replays and len(steps) >= SHORTEST_GRAPH
+        self._wants_graph = can_replay and device.replays and len(steps) >= SHORTEST_GRAPH
         self._graph: Any = None
         self._nodes: dict[Launch, c_void_p] = {}
         self._stale: set[Launch] = set()
@@ -120,7 +135,8 @@ class Recording:
             try:
                 for launch in self._launches:
                     launch.start(side.ptr)
-                    self._nodes[launch] = driver.last_captured_node(side.ptr)
+                    if isinstance(launch, Launch):
+                        self._nodes[launch] = driver.last_captured_node(side.ptr)
             finally:
                 graph = side.end_capture()
         self._graph = graph
@@ -134,4 +150,13 @@ class GpuLauncher(Launcher):
     def record(
         self, steps: Sequence[Step], owned: Mapping[TensorInfo, Memory], borrowed: Mapping[TensorInfo, int]
     ) -> Runner:
-        return Recording(self._device, steps, owned, borrowed).__call__
+        def can_replay(step: Step) -> bool:
+            return isinstance(step.work, Loaded) or borrowed.keys().isdisjoint((*step.reads, *step.writes))
+
+        runs = [Recording(self._device, list(run), owned, borrowed, key) for key, run in groupby(steps, can_replay)]
+
+        def run_all(memories: Sequence[Memory], arguments: Arguments, stream: Stream) -> None:
+            for run in runs:
+                run(memories, arguments, stream)
+
+        return run_all if len(runs) > 1 else runs[0].__call__

@@ -4,6 +4,15 @@ from typing import NamedTuple
 
 SPLIT_DEPTH = 512  # the least that each part of a split contraction should sum
 _SHAPES = {2: [(64, 16), (64, 32), (64, 64), (64, 128), (128, 128)], 4: [(64, 32), (64, 64), (128, 64)]}  # by itemsize
+# Factors for the rows, columns and depth, for autotuning to try.
+TILE_CHANGES = {
+    "taller": (2, 1, 1),
+    "shorter": (0.5, 1, 1),
+    "wider": (1, 2, 1),
+    "narrower": (1, 0.5, 1),
+    "deeper": (1, 1, 2),
+    "shallower": (1, 1, 0.5),
+}
 
 
 class Tile(NamedTuple):
@@ -29,7 +38,7 @@ class Problem(NamedTuple):
         return -(-self.rows // rows) * -(-self.columns // columns) * self.batches
 
 
-def choose_tile(problem: Problem, cores: int, shared_bytes: int) -> Tile:
+def choose_tile(problem: Problem, cores: int, shared_bytes: int, change: str = "default") -> Tile:
     """A small problem gets the smallest tile that runs in one wave, and a large one the tile with most reuse."""
     shapes = _SHAPES[problem.itemsize]
     shapes = [(_fit(problem.rows, rows), _fit(problem.columns, columns)) for rows, columns in shapes]
@@ -44,6 +53,14 @@ def choose_tile(problem: Problem, cores: int, shared_bytes: int) -> Tile:
         columns, depth, warps, stages = 256, _fit(problem.run, 64), 8, 4
     else:  # two groups share a multiprocessor, and one's epilogue overlaps the other's loop
         depth, warps, stages = _fit(problem.run, 64), 4, 3
+    if change in TILE_CHANGES:
+        extents = zip((problem.rows, problem.columns, problem.run), (rows, columns, depth), strict=True)
+        sizes = [
+            _fit(extent, max(16, int(size * f)))
+            for (extent, size), f in zip(extents, TILE_CHANGES[change], strict=True)
+        ]
+        if sizes != [rows, columns, depth] and sizes[0] * sizes[1] * problem.itemsize <= 2**16:  # sums fit registers
+            (rows, columns, depth), warps = sizes, 8 if sizes[0] * sizes[1] * problem.itemsize > 2**15 else warps
     spare = problem.itemsize == 4  # a stage's worth, for the pieces of float32 operands
     while (room := shared_bytes // ((rows + columns) * depth * problem.itemsize) - spare) < 2 and depth > 16:
         depth //= 2

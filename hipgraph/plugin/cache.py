@@ -1,4 +1,4 @@
-"""The disk cache of compiled kernels. A damaged entry is rebuilt, and an unwritable folder costs only time."""
+"""The disk cache of kernels and tunings. A damaged entry is rebuilt, and an unwritable folder costs only time."""
 
 import hashlib
 import os

@@ -1,0 +1,153 @@
+"""Ranks engines and their knobs by measurement, for each fused group, and remembers the winners."""
+
+import json
+import warnings
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+from hipgraph.errors import NotSupportedError
+from hipgraph.plugin import GraphView, NodeInfo, TensorInfo
+from hipgraph.plugin.cache import cached, in_parallel
+from hipgraph.runtime.discovery import registry
+from hipgraph.runtime.partition import Part, build_parts
+from hipgraph.runtime.selection import Assignment, assign
+from hipgraph.runtime.stopwatch import Stopwatch
+from hipgraph.runtime.support import Candidate
+
+LEAST_GAIN = 0.03  # less may be noise, and is not worth cutting a part for
+
+Unit = Sequence[NodeInfo]
+Winners = Sequence[tuple[Unit, Candidate]]
+
+
+def tuned(graph: GraphView, default: Assignment) -> Assignment:
+    """Nodes stay on the devices that `default` gave them."""
+    options = _options(graph, default)
+    engines = {option.engine.name: option.engine for option in options}
+    versions = [(registry().versions.get(name), engine.library_versions()) for name, engine in engines.items()]
+    owners = [str(default.owners[node]) for node in graph.nodes]
+    offers = [(str(option), option.device.name) for option in options]
+
+    def measure() -> bytes:
+        positions = {node: position for position, node in enumerate(graph.nodes)}
+        winners = _find_winners(graph, default, options)
+        return json.dumps([([positions[n] for n in unit], options.index(best)) for unit, best in winners]).encode()
+
+    key = ("tuning", _signature(graph), sorted(graph.knobs.items()), owners, offers, versions, bool(default.favourite))
+    remembered = json.loads(cached(key, measure))
+    return _with(graph, default, [([graph.nodes[p] for p in unit], options[number]) for unit, number in remembered])
+
+
+def _options(graph: GraphView, default: Assignment) -> list[Candidate]:
+    """Each allowed engine as it is, and with one knob at a time changed. What the caller set stays."""
+    owners = set(default.owners.values())
+    options = []
+    for candidate in dict.fromkeys(candidate for tier in default.tiers for candidate in tier):
+        if candidate in owners or candidate.engine.takes_size_arguments or not graph.allows_overrides:
+            knobs = [knob for knob in candidate.engine.knobs if knob.id not in graph.knobs]
+            options += [candidate, *(candidate._replace(settings=((k.id, v),)) for k in knobs for v in k.trials)]
+    return options
+
+
+def _find_winners(graph: GraphView, default: Assignment, options: Sequence[Candidate]) -> Winners:
+    from tqdm import tqdm  # slow to import
+
+    parts = build_parts(graph, default)
+    alike: dict[Hashable, list[Unit]] = {}
+    for unit in _units(graph, default, parts):
+        alike.setdefault((_signature(graph.part(unit)), default.owners[unit[0]]), []).append(unit)
+    winners = []
+    for units in tqdm(alike.values(), "autotuning", unit=" groups", leave=False, disable=None):
+        if best := _fastest(graph.part(units[0]), default, options):
+            winners += [(unit, best) for unit in units]
+    devices = {part.owner.device for part in parts}
+    if winners and len(devices) == 1 and len(winners[0][0]) < graph.node_count:
+        # An engine may choose layouts across its whole part, which timing the groups alone cannot see.
+        changed = build_parts(graph, _with(graph, default, winners))
+        before, after = Stopwatch(graph, *devices).seconds([parts, changed])
+        return winners if after < before else []
+    return winners
+
+
+def _units(graph: GraphView, default: Assignment, parts: Sequence[Part]) -> list[Unit]:
+    """The sets of nodes that share steps or were claimed together. A node with no step goes with its reader."""
+    bundles = [*default.groups, *(step.nodes for part in parts for step in part.steps)]
+    stepped = {node for part in parts for step in part.steps for node in step.nodes}
+    for node in (node for node in graph.nodes if node not in stepped):
+        readers = [reader for tensor in node.outputs.values() for reader in graph.consumers(tensor)]
+        bundles += [(node, reader) for reader in readers[:1] if default.owners[reader] == default.owners[node]]
+    leaders = {node: node for node in graph.nodes}
+
+    def leader(node: NodeInfo) -> NodeInfo:
+        while leaders[node] is not node:
+            leaders[node] = leaders[leaders[node]]
+            node = leaders[node]
+        return node
+
+    for bundle in bundles:
+        for node in bundle[1:]:
+            leaders[leader(node)] = leader(bundle[0])
+    units: dict[NodeInfo, list[NodeInfo]] = {}
+    for node in graph.nodes:
+        units.setdefault(leader(node), []).append(node)
+    return list(units.values())
+
+
+def _fastest(unit: GraphView, default: Assignment, options: Sequence[Candidate]) -> Candidate | None:
+    """The option that beats the unit's owner, if any does."""
+    owner = default.owners[unit.nodes[0]]
+    rivals = [
+        o for o in options if o.device is owner.device and (o.engine is owner.engine or owner != default.favourite)
+    ]
+    distinct: dict[Hashable, tuple[Candidate, list[Part]]] = {}
+    for option, parts in in_parallel(partial(_built, unit, default), [owner, *rivals]).items():
+        if isinstance(parts, NotSupportedError):
+            warnings.warn(f"autotuning leaves out a candidate: {parts}", stacklevel=2)
+        elif parts:
+            labels = tuple((part.owner.engine.name, step.label) for part in parts for step in part.steps)
+            distinct.setdefault(labels, (option, parts))
+    if len(distinct) < 2:
+        return None
+    contenders, built = zip(*distinct.values(), strict=True)
+    seconds = Stopwatch(unit, owner.device).seconds(built)
+    return contenders[seconds.index(min(seconds))] if min(seconds) < seconds[0] * (1 - LEAST_GAIN) else None
+
+
+def _built(unit: GraphView, default: Assignment, option: Candidate) -> list[Part] | NotSupportedError:
+    """The unit with `option` choosing first. There are no parts if it takes nothing, or leaves a node stranded."""
+    assignment = _led_by(option, unit, default)
+    if option not in assignment.owners.values() or len(assignment.owners) < unit.node_count:
+        return []
+    try:
+        return build_parts(unit, assignment)
+    except NotSupportedError as error:
+        return error
+
+
+def _led_by(option: Candidate, unit: GraphView, default: Assignment) -> Assignment:
+    return assign(unit, [[option], [default.owners[unit.nodes[0]]]])
+
+
+def _with(graph: GraphView, default: Assignment, winners: Winners) -> Assignment:
+    changed = {node for unit, _ in winners for node in unit}
+    owners, groups = dict(default.owners), [group for group in default.groups if group[0] not in changed]
+    for unit, option in winners:
+        assignment = _led_by(option, graph.part(unit), default)
+        owners |= assignment.owners
+        groups += assignment.groups
+    return replace(default, owners=owners, groups=groups)
+
+
+def _signature(graph: GraphView) -> str:
+    """All that the speed of a graph depends on: not its names, nor the contents of its constants."""
+    numbers: dict[TensorInfo, int] = {}
+    outputs = set(graph.outputs)
+
+    def described(tensors: Mapping[str, TensorInfo]) -> list[object]:
+        return [
+            (port, numbers.setdefault(t, len(numbers)), t.shape, t.data_type, t.alignment, t.data is None, t in outputs)
+            for port, t in tensors.items()
+        ]
+
+    return repr([(n.op, n.compute_data_type, described(n.inputs), described(n.outputs)) for n in graph.nodes])

@@ -1,0 +1,142 @@
+"""Autotuning, on a device whose clock counts what mock engines say their steps cost."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from runtime.mocks import Card, Mock, chain, whole
+
+import hipgraph as hg
+from hipgraph.plugin import Knob
+
+X = whole(4, 6)
+
+
+class Clocked(Card):
+    elapsed, timings = 0.0, 0
+
+    def time(self, run, repeats):
+        self.timings, start = self.timings + 1, self.elapsed
+        for _ in range(repeats):
+            run()
+        return (self.elapsed - start) / repeats
+
+
+class Priced(Mock):
+    """`price(node, gear)` is the milliseconds that a step takes."""
+
+    version = 1
+
+    def __init__(self, name, device, rank, price, trials=()):
+        super().__init__(name, device, rank)
+        self.price, self.knobs = price, [Knob(f"{name}.gear", 0, trials=trials)]
+
+    def library_versions(self):
+        return self.version
+
+    def build(self, part, device):
+        gear = part.knobs[f"{self.name}.gear"]
+
+        def priced(node):
+            step, seconds = self._step(node), self.price(node.name, gear) / 1000
+
+            def work(memory, stream):
+                device.elapsed += seconds
+                step.work(memory, stream)
+
+            return replace(step, label=f"{node.name} in gear {gear}", work=work, nodes=[node])
+
+        return [priced(node) for node in part.nodes]
+
+
+@pytest.fixture
+def card(monkeypatch, tmp_path):
+    monkeypatch.setenv("HIPGRAPH_CACHE_DIR", str(tmp_path))
+    return Clocked()
+
+
+@pytest.fixture
+def rivals(install, card):
+    """The one that ranks lower is the faster on node 'b' alone."""
+    high = install(Priced("high", card, 20, lambda node, gear: 2))
+    return high, install(Priced("low", card, 10, lambda node, gear: 1 if node == "b" else 3))
+
+
+def steps(plan):
+    """Each step, after the name of its engine."""
+    assert np.array_equal(plan(X)["y"], abs(2 - X))
+    found = []
+    for line in plan.explain().splitlines():
+        if " runs " in line:
+            engine = line.split()[0]
+        elif line.startswith("  step: "):
+            found.append(f"{engine}: {line.removeprefix('  step: ')}")
+    return found
+
+
+def owners(plan):
+    return [step.partition(":")[0] for step in steps(plan)]
+
+
+def test_each_group_goes_to_the_engine_that_runs_it_fastest(rivals):
+    assert owners(chain().build()) == ["high"] * 3
+    assert owners(chain().build(autotune=True)) == ["high", "low", "high"]
+
+
+def test_each_group_gets_its_own_knob_value_unless_the_caller_set_it(install, card):
+    install(Priced("one", card, 10, lambda node, gear: 1 if gear == "abc".index(node) else 2, trials=(1, 2)))
+    assert steps(chain().build(autotune=True)) == ["one: a in gear 0", "one: b in gear 1", "one: c in gear 2"]
+    assert {step[-1] for step in steps(chain().build(knobs={"one.gear": 1}, autotune=True))} == {"1"}
+
+
+def test_a_named_or_preferred_engine_keeps_its_nodes(rivals):
+    assert owners(chain().build("high", autotune=True)) == ["high"] * 3
+    assert owners(chain(preferred_engine="high").build(autotune=True)) == ["high"] * 3
+    assert owners(chain().build(["low", "high"], autotune=True)) == ["high", "low", "high"]
+
+
+def test_a_gain_within_noise_changes_nothing(install, card):
+    install(Priced("high", card, 20, lambda node, gear: 1))
+    install(Priced("low", card, 10, lambda node, gear: 0.99))
+    assert owners(chain().build(autotune=True)) == ["high"] * 3
+
+
+def test_winners_are_remembered_by_graph_device_and_versions(rivals, card):
+    def is_timed(example=X):
+        before = card.timings
+        assert chain(example).build(device=card.id, autotune=True).engines == ["high", "low"]
+        return card.timings > before
+
+    assert is_timed()
+    assert not is_timed()
+    assert is_timed(whole(5, 6))
+    rivals[1].version = 2
+    assert is_timed()
+    card.name = "another model"
+    assert is_timed()
+    assert not is_timed()
+
+
+def test_a_candidate_that_cannot_build_is_named_and_left_out(install, card):
+    install(Priced("sound", card, 20, lambda node, gear: 2))
+    install(Priced("broken", card, 10, lambda node, gear: 1 / 0))
+    with pytest.warns(UserWarning, match="broken on card:0 failed to build .*ZeroDivisionError"):
+        assert owners(chain().build(autotune=True)) == ["sound"] * 3
+
+
+def test_an_engine_is_not_asked_where_its_highest_rank_cannot_win(install, card):
+    install(Mock("high", card, 20, only=["a", "c"]))
+    slow = install(Mock("slow", card, 10))
+    slow.highest_rank = lambda node, graph: 10
+    assert chain().build().engines == ["high", "slow"]
+    assert slow.asked == ["b"]
+
+
+def test_a_guest_runs_on_the_devices_of_its_host_or_says_why_not(install, card):
+    guest = install(Mock("guest", card, 30, only=["b"]))
+    guest.guest_of, guest.devices = "owner", None
+    assert "devices of owner, which is unavailable" in next(s.reason for s in hg.engines() if s.name == "guest")
+    install(Mock("owner", card, 20))
+    plan = chain().build()
+    assert np.array_equal(plan(X)["y"], abs(2 - X))
+    assert (plan.engines, card.copies.count("down")) == (["owner", "guest"], 1)
