@@ -115,12 +115,17 @@ class GraphView:
         """Validates `graph`, gives its tensors uids, and takes a snapshot."""
         graph.validate().assign_uids()
         infos = {t: _freeze(t) for t in graph.tensors if t.uid is not None and t.data_type}
+
+        def by_port(given: Mapping[str, Tensor], order: Sequence[str]) -> Mapping[str, TensorInfo]:
+            """In the op's order, whatever order the user or the file had."""
+            return MappingProxyType({port: infos[given[port]] for port in (*order, *given) if port in given})
+
         nodes = tuple(
             NodeInfo(
                 node.op.settled(node),
                 node.name,
-                MappingProxyType({port: infos[t] for port, t in (node.inputs | _ragged_offsets(node)).items()}),
-                MappingProxyType({port: infos[t] for port, t in node.outputs.items()}),
+                by_port(node.inputs | _ragged_offsets(node), node.op.inputs),
+                by_port(node.outputs, node.op.outputs),
                 arithmetic_type(node, graph.defaults),
                 _obstacle(node),
             )

@@ -1,16 +1,18 @@
 """Ranks engines and their knobs by measurement, for each fused group, and remembers the winners."""
 
 import json
+import math
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 from hipgraph.errors import NotSupportedError
-from hipgraph.plugin import GraphView, NodeInfo, TensorInfo
+from hipgraph.plugin import HOST, WORKSPACE_SIZE_LIMIT, Engine, GraphView, NodeInfo, TensorInfo
 from hipgraph.plugin.cache import cached, in_parallel
-from hipgraph.runtime.discovery import registry
+from hipgraph.runtime.discovery import describe_failure, registry
 from hipgraph.runtime.partition import Part, build_parts
+from hipgraph.runtime.schedule import Constants, Schedule
 from hipgraph.runtime.selection import Assignment, assign
 from hipgraph.runtime.stopwatch import Stopwatch
 from hipgraph.runtime.support import Candidate
@@ -24,19 +26,27 @@ Winners = Sequence[tuple[Unit, Candidate]]
 def tuned(graph: GraphView, default: Assignment) -> Assignment:
     """Nodes stay on the devices that `default` gave them."""
     options = _options(graph, default)
-    engines = {option.engine.name: option.engine for option in options}
-    versions = [(registry().versions.get(name), engine.library_versions()) for name, engine in engines.items()]
-    owners = [str(default.owners[node]) for node in graph.nodes]
+    versions = [sorted(registry().versions.items()), *map(_versions, dict.fromkeys(o.engine for o in options))]
+    positions = {node: position for position, node in enumerate(graph.nodes)}
+    owners = [(str(default.owners[group[0]]), [positions[node] for node in group]) for group in default.groups]
     offers = [(str(option), option.device.name) for option in options]
 
     def measure() -> bytes:
-        positions = {node: position for position, node in enumerate(graph.nodes)}
         winners = _find_winners(graph, default, options)
         return json.dumps([([positions[n] for n in unit], options.index(best)) for unit, best in winners]).encode()
 
     key = ("tuning", _signature(graph), sorted(graph.knobs.items()), owners, offers, versions, bool(default.favourite))
     remembered = json.loads(cached(key, measure))
     return _with(graph, default, [([graph.nodes[p] for p in unit], options[number]) for unit, number in remembered])
+
+
+def _versions(engine: Engine) -> object:
+    """An engine that cannot tell, perhaps because its library does not load, must not stop the others."""
+    try:
+        return engine.library_versions()
+    except Exception as error:
+        warnings.warn(f"{engine.name} cannot tell its versions: {describe_failure(error)}", stacklevel=2)
+        return None
 
 
 def _options(graph: GraphView, default: Assignment) -> list[Candidate]:
@@ -55,24 +65,37 @@ def _find_winners(graph: GraphView, default: Assignment, options: Sequence[Candi
 
     parts = build_parts(graph, default)
     alike: dict[Hashable, list[Unit]] = {}
-    for unit in _units(graph, default, parts):
+    for unit in _units(graph, default, parts, options):
         alike.setdefault((_signature(graph.part(unit)), default.owners[unit[0]]), []).append(unit)
     winners = []
     for units in tqdm(alike.values(), "autotuning", unit=" groups", leave=False, disable=None):
         if best := _fastest(graph.part(units[0]), default, options):
             winners += [(unit, best) for unit in units]
+    limit = graph.knobs.get(WORKSPACE_SIZE_LIMIT.id)
+    if winners and limit is not None and _workspace_size(graph, _with(graph, default, winners)) > limit:
+        return []
     devices = {part.owner.device for part in parts}
     if winners and len(devices) == 1 and len(winners[0][0]) < graph.node_count:
         # An engine may choose layouts across its whole part, which timing the groups alone cannot see.
         changed = build_parts(graph, _with(graph, default, winners))
         before, after = Stopwatch(graph, *devices).seconds([parts, changed])
-        return winners if after < before else []
+        return winners if after <= before else []
     return winners
 
 
-def _units(graph: GraphView, default: Assignment, parts: Sequence[Part]) -> list[Unit]:
-    """The sets of nodes that share steps or were claimed together. A node with no step goes with its reader."""
+def _workspace_size(graph: GraphView, assignment: Assignment) -> int:
+    parts = build_parts(graph, assignment)
+    devices = (assignment.owners[node].device for node in graph.nodes)
+    device = next((device for device in devices if device is not HOST), HOST)
+    homes = {t: HOST if t.is_runtime_scalar else device for t in (*graph.inputs, *graph.outputs) if t.data is None}
+    return Schedule(parts, Constants.upload(parts), homes, device).workspace_size
+
+
+def _units(graph: GraphView, default: Assignment, parts: Sequence[Part], options: Sequence[Candidate]) -> list[Unit]:
+    """The sets of nodes that share a step, or that some engine claims together. One with no step joins its reader."""
+    claims = [group for option in options if not option.settings for group in assign(graph, [[option]]).groups]
     bundles = [*default.groups, *(step.nodes for part in parts for step in part.steps)]
+    bundles += [group for group in claims if len({default.owners[node] for node in group}) == 1]
     stepped = {node for part in parts for step in part.steps for node in step.nodes}
     for node in (node for node in graph.nodes if node not in stepped):
         readers = [reader for tensor in node.outputs.values() for reader in graph.consumers(tensor)]
@@ -111,7 +134,7 @@ def _fastest(unit: GraphView, default: Assignment, options: Sequence[Candidate])
         return None
     contenders, built = zip(*distinct.values(), strict=True)
     seconds = Stopwatch(unit, owner.device).seconds(built)
-    return contenders[seconds.index(min(seconds))] if min(seconds) < seconds[0] * (1 - LEAST_GAIN) else None
+    return contenders[seconds.index(min(seconds))] if min(seconds) < seconds[0] * (1 - LEAST_GAIN) < math.inf else None
 
 
 def _built(unit: GraphView, default: Assignment, option: Candidate) -> list[Part] | NotSupportedError:
@@ -130,13 +153,16 @@ def _led_by(option: Candidate, unit: GraphView, default: Assignment) -> Assignme
 
 
 def _with(graph: GraphView, default: Assignment, winners: Winners) -> Assignment:
-    changed = {node for unit, _ in winners for node in unit}
-    owners, groups = dict(default.owners), [group for group in default.groups if group[0] not in changed]
+    """A winner may decline a unit that only looks like the one that was timed, which then stays as it was."""
+    owners: dict[NodeInfo, Candidate] = {}
+    groups = []
     for unit, option in winners:
         assignment = _led_by(option, graph.part(unit), default)
-        owners |= assignment.owners
-        groups += assignment.groups
-    return replace(default, owners=owners, groups=groups)
+        if len(assignment.owners) == len(unit):
+            owners |= assignment.owners
+            groups += assignment.groups
+    kept = [group for group in default.groups if group[0] not in owners]
+    return replace(default, owners=default.owners | owners, groups=kept + groups)
 
 
 def _signature(graph: GraphView) -> str:

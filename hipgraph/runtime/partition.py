@@ -36,21 +36,41 @@ def _cut(graph: GraphView, assignment: Assignment) -> list[tuple[Candidate, Grap
             f"{assignment.owners[stuck[0]]} claimed a group around {stuck[0]} that depends on its own results",
             "PLUGIN_ERROR",
         )
-    parts: list[tuple[Candidate, list[NodeInfo], list[list[NodeInfo]]]] = []
+    owners: list[Candidate] = []  # by part
     latest: dict[Candidate, int] = {}
     part_of: dict[int, int] = {}
-    members: dict[int, list[NodeInfo]] = {number: [] for number in order}
     for number in order:
         owner = assignment.owners[assignment.groups[number][0]]
         if latest.get(owner, -1) < max((part_of[source] for source in needs[number]), default=0):
-            latest[owner] = len(parts)
-            parts.append((owner, [], []))
+            latest[owner] = len(owners)
+            owners.append(owner)
         part_of[number] = latest[owner]
-        parts[latest[owner]][2].append(members[number])
+    # A node of constants moves to the part that reads it, whose engine can then fold it.
+    for node in reversed(_of_constants(graph)):
+        number = group_of[node]
+        places = [part_of[group_of[reader]] for t in node.outputs.values() for reader in graph.consumers(t)]
+        if places and len(assignment.groups[number]) == 1 and owners[min(places)] == assignment.owners[node]:
+            part_of[number] = min(places)
+    nodes: list[list[NodeInfo]] = [[] for _ in owners]
+    groups: list[dict[int, list[NodeInfo]]] = [{} for _ in owners]
+    for number in order:
+        groups[part_of[number]][number] = []
     for node in graph.nodes:
-        parts[part_of[group_of[node]]][1].append(node)
-        members[group_of[node]].append(node)
-    return [(owner, replace(graph.part(nodes), groups=tuple(map(tuple, groups)))) for owner, nodes, groups in parts]
+        nodes[part_of[group_of[node]]].append(node)
+        groups[part_of[group_of[node]]][group_of[node]].append(node)
+    return [
+        (owner, replace(graph.part(members), groups=tuple(map(tuple, claims.values()))))
+        for owner, members, claims in zip(owners, nodes, groups, strict=True)
+        if members
+    ]
+
+
+def _of_constants(graph: GraphView) -> list[NodeInfo]:
+    found: dict[NodeInfo, None] = {}
+    for node in graph.nodes:
+        if all(t.data is not None or graph.producer(t) in found for t in node.inputs.values()):
+            found[node] = None
+    return list(found)
 
 
 def _build(owner: Candidate, part: GraphView) -> Part:

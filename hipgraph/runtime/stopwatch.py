@@ -1,12 +1,14 @@
 """Times built parts on scratch memory."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from hipgraph.errors import ExecutionError
 from hipgraph.plugin import Device, GraphView, Memory, TensorInfo, layout
 from hipgraph.runtime.partition import Part
 from hipgraph.runtime.schedule import Constants, Schedule, allocate
@@ -35,10 +37,14 @@ class Stopwatch:
         return memory
 
     def seconds(self, contenders: Sequence[Sequence[Part]]) -> list[float]:
-        """The least time of each."""
+        """The least time of each. It is infinite for one that fails, as an op may on random inputs."""
         times: list[float] = []
         for parts in contenders:
-            times.append(self._time(parts, HOPELESS * min(times, default=math.inf)))
+            try:
+                times.append(self._time(parts, HOPELESS * min(times, default=math.inf)))
+            except ExecutionError as error:
+                warnings.warn(f"autotuning could not time a candidate: {error}", stacklevel=2)
+                times.append(math.inf)
         return times
 
     def _time(self, parts: Sequence[Part], limit: float) -> float:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from numbers import Real
 from typing import NamedTuple
 
 from hipgraph.ops import CustomOp
@@ -40,6 +41,8 @@ def ask(candidate: Candidate, node: NodeInfo, graph: GraphView) -> Support:
         answer = engine.support(node, graph, candidate.device)
         if not isinstance(answer, Support):
             raise TypeError(f"support() returned {answer!r}, not a Support")
+        if not isinstance(answer.rank, Real | None):
+            raise TypeError(f"support() gave the rank {answer.rank!r}, not a number")
         reason = next((member.obstacle for member in answer.group if member.obstacle), None)
     except Exception as error:
         return Support.no(f"it failed when asked: {describe_failure(error)}")

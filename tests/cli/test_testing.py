@@ -84,7 +84,8 @@ def test_a_plan_takes_resident_arrays(engine):
     (x,), (y,), device = plan.inputs, plan.outputs, plan.device
     source, target = resident(device, x, np.float32([1, 2, 3, 4])), resident(device, y)
     plan.execute({x.uid: source, y.uid: target})
-    device.download(getattr(target, "memory", target), result.view(np.uint8), device.stream(None))
+    memory = target if isinstance(target, np.ndarray) else device.place(target.block, 0, y)
+    device.download(memory, result.view(np.uint8), device.stream(None))
     assert result.tolist() == [-1, -2, -3, -4]
 
 

@@ -5,6 +5,7 @@ import pytest
 from needs import need, need_module
 
 import hipgraph as hg
+from hipgraph import ops
 from hipgraph.plugin import GraphView
 from hipgraph.testing import conformance_tests
 from hipgraph.testing.cases import ALL
@@ -151,3 +152,11 @@ def test_autotuning_across_both_engines_keeps_the_result(cupy, monkeypatch, tmp_
     plan = network().build(device="cuda:0", autotune=True)
     np.testing.assert_array_equal(plan(x=image(3))["y"], expected(image(3)))
     assert network().build(device="cuda:0", autotune=True).explain() == plan.explain()
+
+
+def test_operands_go_by_port_and_not_by_the_order_in_which_they_were_given():
+    g = hg.Graph(io_data_type="half")
+    product = g.tensor((16, 32)) @ g.tensor((32, 8))
+    g.apply(ops.Pointwise(ops.PointwiseMode.SUB), {"in_1": product, "in_0": g.tensor((16, 8), name="z")}).set_output()
+    recipe = translate.translate(*largest_groups(g))
+    assert recipe.reads[dict(recipe.calls[-1].arguments)["a"].uid].name == "z"

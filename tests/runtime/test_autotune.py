@@ -7,7 +7,7 @@ import pytest
 from runtime.mocks import Card, Mock, chain, whole
 
 import hipgraph as hg
-from hipgraph.plugin import Knob
+from hipgraph.plugin import Knob, Support, TensorInfo
 
 X = whole(4, 6)
 
@@ -124,6 +124,43 @@ def test_a_candidate_that_cannot_build_is_named_and_left_out(install, card):
         assert owners(chain().build(autotune=True)) == ["sound"] * 3
 
 
+def test_an_engine_that_cannot_tell_its_versions_does_not_stop_the_others(rivals):
+    rivals[0].library_versions = lambda: 1 / 0
+    with pytest.warns(UserWarning, match="high cannot tell its versions: ZeroDivisionError"):
+        assert owners(chain().build(autotune=True)) == ["high", "low", "high"]
+
+
+def test_winners_keep_to_the_workspace_limit(rivals):
+    plain = rivals[1]._step
+    rivals[1]._step = lambda node: replace(plain(node), writes=[*node.outputs.values(), TensorInfo.scratch(10**6)])
+    for limit, engines in (10**4, ["high"]), (10**7, ["high", "low"]):
+        assert chain().build(knobs={"global.workspace_size_limit": limit}, autotune=True).engines == engines
+
+
+def test_a_remembered_winner_may_decline_a_graph_that_looks_the_same(rivals):
+    def adding(number):
+        g = hg.Graph()
+        g.add(g.neg(g.tensor((4, 6), data_type="float"), name="a"), number, name="b").set_output()
+        return g
+
+    def only_together(node, graph, device):
+        return Support.yes(20, graph.nodes) if node.name == "b" else Support.no("it starts at b")
+
+    def only_twos(node, graph, device):
+        return Support.yes(10) if node.name == "a" or node.inputs["in_1"].value == 2 else Support.no("it adds 2")
+
+    rivals[0].support, rivals[1].support, rivals[1].price = only_together, only_twos, lambda node, gear: 1
+    assert adding(2).build(autotune=True).engines == ["low"]
+    assert adding(3).build(autotune=True).engines == ["high"]
+
+
+def test_a_rank_that_is_no_number_costs_only_its_engine(install, card):
+    install(Mock("sound", card, 10))
+    install(Mock("broken", card, "high"))
+    assert chain().build().engines == ["sound"]
+    assert "not a number" in next(v.reason for v in chain().check_support() if v.engine == "broken")
+
+
 def test_an_engine_is_not_asked_where_its_highest_rank_cannot_win(install, card):
     install(Mock("high", card, 20, only=["a", "c"]))
     slow = install(Mock("slow", card, 10))
@@ -140,3 +177,23 @@ def test_a_guest_runs_on_the_devices_of_its_host_or_says_why_not(install, card):
     plan = chain().build()
     assert np.array_equal(plan(X)["y"], abs(2 - X))
     assert (plan.engines, card.copies.count("down")) == (["owner", "guest"], 1)
+
+
+def test_a_candidate_that_fails_on_scratch_inputs_is_named_and_left_out(install, card):
+    install(Priced("sound", card, 20, lambda node, gear: 2))
+    fussy = install(Priced("fussy", card, 10, lambda node, gear: 1))
+    fussy.streams = None  # its steps append to this
+    with pytest.warns(UserWarning, match="could not time .* in fussy on card:0"):
+        assert owners(chain().build(autotune=True)) == ["sound"] * 3
+
+
+def test_a_rival_is_timed_on_a_group_that_spans_several_steps_of_the_owner(install, card):
+    install(Priced("high", card, 20, lambda node, gear: 2))
+    fuser = install(Priced("fuser", card, 10, lambda node, gear: 1))
+
+    def support(node, graph, device):
+        group = [other for other in graph.nodes if other.name in "ab"]
+        return Support.yes(10, group) if len(group) == 2 and node in group else Support.no("only a with b")
+
+    fuser.support = support
+    assert owners(chain().build(autotune=True)) == ["fuser", "fuser", "high"]

@@ -155,3 +155,15 @@ def test_a_device_that_fails_gives_an_error_and_the_plan_survives(install, monke
             patch.setattr(card, method, lambda *_: 1 / 0)
             plan(X)
     assert np.array_equal(plan(X)["y"], abs(2 - X))
+
+
+def test_a_node_of_constants_is_built_with_its_reader(install):
+    """In an earlier part it would be computed on every call, and its reader could not fold it."""
+    main = install(Mock("main"))
+    install(Mock("other", rank=20, only=["middle"]))
+    g, x = hg.Graph(), whole(4, 6)
+    weight = g.neg(g.constant(x), name="weight")
+    y = g.abs(g.neg(g.tensor_like(x, name="x"), name="first"), name="middle")
+    g.mul(y, weight, name="last").set_output().set_name("y")
+    assert np.array_equal(g.build()(x=x)["y"], abs(x) * -x)
+    assert main.built == [["first"], ["weight", "last"]]

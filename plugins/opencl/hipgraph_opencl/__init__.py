@@ -20,6 +20,11 @@ class OpenclEngine(Engine):
 
         return [queue.device for queue in queues().values()]
 
+    def library_versions(self) -> object:
+        from hipgraph_opencl.queues import queues
+
+        return [queue.fingerprint for queue in queues().values()]
+
     def support(self, node: NodeInfo, graph: GraphView, device: Device) -> Support:
         from hipgraph_opencl.queues import queues
 
