@@ -1,4 +1,4 @@
-"""Every case compiles for an H100 and for an MI300X, with neither present."""
+"""The cases compile for an MI300X and for an H100, with neither present."""
 
 import re
 import struct
@@ -43,8 +43,11 @@ def check_programs(gpu, programs):
         assert binary.shared_bytes <= gpu.shared_bytes
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize(
+    ("name", "gpu"), [*((n, "gfx942") for n in ALL), *((n, "sm_90") for n in list(ALL)[::5])], indirect=["gpu"]
+)
 def test_case(name, gpu):
+    """A sample serves for the H100, on which the GPU tests build and run them all."""
     check_programs(gpu, gpu.compile(GraphView.of(ALL[name]()[0]).pruned()))
 
 
