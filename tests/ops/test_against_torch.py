@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from ops.trial import padded
+from ops.trial import padded, random_convolution
 
 import hipgraph as hg
 from hipgraph.testing.cases.case import LAYOUTS
@@ -18,13 +18,10 @@ def g(trial):
 
 
 def test_convolution(g, F):
-    rank, groups = g.pick([1, 2, 3]), g.pick([1, 1, 2, 3])
-    window, stride, dilation = (g.ints(1, 3, rank) for _ in range(3))
-    pre, post = g.ints(0, 3, rank), g.ints(0, 3, rank)
-    batch, channels, filters = g.ints(1, 3, 3)
-    plane = [(k - 1) * d + extra for k, d, extra in zip(window, dilation, g.ints(1, 6, rank), strict=True)]
-    (x, tx), (w, tw) = g.pair((batch, groups * channels, *plane)), g.pair((groups * filters, channels, *window))
-    bias, tbias = g.pair((groups * filters,))
+    x_dim, w_dim, stride, dilation, pre, post = random_convolution(g)
+    rank, groups = len(stride), x_dim[1] // w_dim[1]
+    (x, tx), (w, tw) = g.pair(x_dim), g.pair(w_dim)
+    bias, tbias = g.pair(w_dim[:1])
     for mode, weight in (("cross_correlation", tw), ("convolution", tw.flip(list(range(2, rank + 2))))):
         y = g.conv_fprop(x, w, 0, stride, dilation, bias=bias, pre_padding=pre, post_padding=post, conv_mode=mode)
         g.expect(y, getattr(F, f"conv{rank}d")(padded(F, tx, pre, post), weight, tbias, stride, 0, dilation, groups))

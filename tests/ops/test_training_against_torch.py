@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from ops.trial import padded
+from ops.trial import padded, random_convolution
 
 from hipgraph.testing.cases.case import LAYOUTS
 
@@ -17,12 +17,9 @@ def g(trial):
 
 
 def test_convolution_gradients(g, F):
-    rank, groups = g.pick([1, 2, 3]), g.pick([1, 1, 2, 3])
-    window, stride, dilation = (g.ints(1, 3, rank) for _ in range(3))
-    pre, post = g.ints(0, 3, rank), g.ints(0, 3, rank)
-    batch, channels, filters = g.ints(1, 3, 3)
-    plane = [(k - 1) * d + extra for k, d, extra in zip(window, dilation, g.ints(1, 6, rank), strict=True)]
-    (x, tx), (w, tw) = g.leaf((batch, groups * channels, *plane)), g.leaf((groups * filters, channels, *window))
+    x_dim, w_dim, stride, dilation, pre, post = random_convolution(g)
+    rank, groups = len(stride), x_dim[1] // w_dim[1]
+    (x, tx), (w, tw) = g.leaf(x_dim), g.leaf(w_dim)
     for mode, weight in (("cross_correlation", tw), ("convolution", tw.flip(list(range(2, rank + 2))))):
         ty = getattr(F, f"conv{rank}d")(padded(F, tx, pre, post), weight, None, stride, 0, dilation, groups)
         dy, tdy = g.pair(ty.shape)

@@ -43,3 +43,13 @@ class Trial(Case):
 
 def padded(F, x, pre, post, value=0.0):
     return F.pad(x, [amount for pair in zip(pre[::-1], post[::-1], strict=True) for amount in pair], value=value)
+
+
+def random_convolution(g):
+    """The dims of x and w, the stride, the dilation, and the padding before and after."""
+    rank, groups = g.pick([1, 2, 3]), g.pick([1, 1, 2, 3])
+    window, stride, dilation = (g.ints(1, 3, rank) for _ in range(3))
+    pre, post = g.ints(0, 3, rank), g.ints(0, 3, rank)
+    batch, channels, filters = g.ints(1, 3, 3)
+    plane = [(k - 1) * d + extra for k, d, extra in zip(window, dilation, g.ints(1, 6, rank), strict=True)]
+    return (batch, groups * channels, *plane), (groups * filters, channels, *window), stride, dilation, pre, post
