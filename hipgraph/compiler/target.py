@@ -11,6 +11,8 @@ class Target:
     cores: int  # multiprocessors, or CPU cores
     vector_bytes: int = 16  # the widest access, or the width of a CPU's vector registers
     max_threads: int = 256  # in one group
+    local_bytes: int = 32768  # of memory that a group's threads share
+    cache_bytes: int = 0  # of the last level, if known
 
     def has_matrix_kernel(self, data_type: DataType) -> bool:
         """Whether the provider has its own kernel for dense contractions of this type."""
