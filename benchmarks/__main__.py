@@ -1,4 +1,8 @@
-"""Times hipgraph beside PyTorch in one run. Every result is checked before it is timed."""
+"""Times hipgraph beside its peers in one run. Every result is checked before it is timed.
+
+The peers are PyTorch and, on the CPU, ONNX Runtime and OpenVINO, from the `benchmarks` extra. On the CPU a peer gets
+the images of a channels-last row both that way and as NCHW, and its better time counts.
+"""
 
 import argparse
 import json
@@ -14,7 +18,7 @@ from benchmarks.report import Report
 from benchmarks.rows import GROUPS, ROWS
 from benchmarks.workers import Job
 
-PEERS = ["eager", "compile", "max-autotune"]
+PEERS = {"cuda": ["eager", "compile", "max-autotune"], "cpu": ["eager", "compile", "onnxruntime", "openvino"]}
 COSTS = ["build", "host"]
 CACHES = ["HIPGRAPH_CACHE_DIR", "XDG_CACHE_HOME", "TRITON_CACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH"]
 
@@ -26,7 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__, epilog="; ".join(listing))
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if shutil.which("nvidia-smi") else "cpu")
     parser.add_argument("--rows", nargs="+", help="names, patterns or groups (default: all of the device's)")
-    parser.add_argument("--peers", nargs="*", choices=PEERS, help="default: all, less max-autotune on the CPU")
+    parser.add_argument("--peers", nargs="*", choices=sorted(set().union(*PEERS.values())), help=f"default: {PEERS}")
     parser.add_argument("--engines", nargs="+", help="E, all or either with +tuned; the ratio is the first one's")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many rows compile at a time")
     parser.add_argument("--timeout", type=float, default=900, help="seconds that a row may take to compile, or to run")
@@ -36,13 +40,13 @@ def parse_arguments() -> argparse.Namespace:
     on_gpu = args.device == "cuda"
     args.engines = args.engines or (["cupy"] if on_gpu else ["opencl", "numpy"])
     if args.peers is None:
-        args.peers = PEERS if on_gpu else PEERS[:2]
+        args.peers = PEERS[args.device]
     groups = {group: [row.name for row in rows] for group, rows in GROUPS.items()} | {"costs": COSTS}
     if not on_gpu:
         groups["families"] = groups["cpu-families"]
     names = []
     for word in args.rows or (
-        ["open", "tight", "untuned", "families", "costs"] if on_gpu else ["cpu", "families", "costs"]
+        ["open", "tight", "untuned", "families", "costs"] if on_gpu else ["cpu", "cpu-untuned", "families", "costs"]
     ):
         found = groups.get(word) or [name for name in (*ROWS, *COSTS) if fnmatch(name, word)]
         if not found:
@@ -54,7 +58,9 @@ def parse_arguments() -> argparse.Namespace:
 
 def list_jobs(args: argparse.Namespace, empty_folder: Path) -> list[Job]:
     device, engine = args.device, args.engines[0]
-    is_tidy = set(args.peers) <= {"eager"}  # torch.compile keeps state that would reach the next row
+    is_tidy = not {"compile", "max-autotune"} & set(
+        args.peers
+    )  # torch.compile keeps state that would reach the next row
     jobs = [Job("machine", "machine", (device,), {}, is_tidy)]
     # A wave waits for its slowest compilation, so the models go together. Only they repay a pool of compilers.
     for row in sorted((ROWS[name] for name in args.rows if name in ROWS), key=lambda row: row.is_model):

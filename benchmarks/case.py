@@ -5,13 +5,13 @@ import re
 
 import torch
 
-from benchmarks.exact import ExactLayers
+from benchmarks.exact import FLOAT32_ERROR, ExactLayers, NudgedLayers
 from benchmarks.peers import Module, TorchLayers, configure
 from benchmarks.row import Index, Offsets, Picks, Row
 from hipgraph import ops
 
 # The relative error that is always allowed: a few roundings of the type, or a long float32 sum.
-_TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.uint8: 0.0}
+_TOLERANCE = {torch.float32: FLOAT32_ERROR, torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.uint8: 0.0}
 
 
 class WrongResultError(Exception):
@@ -24,8 +24,8 @@ class Case:
     def __init__(self, row: Row, device: str) -> None:
         configure()
         self.row, self.device, self.dtype = row, device, getattr(torch, row.data_type)
-        self.graph, weights = row.graph_and_weights()
-        self._weights = [torch.from_numpy(w).to(device, self.dtype) for w in weights]
+        self.graph, self.weights = row.graph_and_weights()
+        self._weights = [torch.from_numpy(w).to(device, self.dtype) for w in self.weights]
         outputs = sorted(self.graph.outputs, key=lambda tensor: tensor.name)  # in the order of the peers' results
         self.outputs = [self._empty(tensor) for tensor in outputs]
         arrays = [self._empty(tensor) for tensor in self.graph.tensors if re.fullmatch(r"x\d+", tensor.name)]
@@ -33,14 +33,16 @@ class Case:
         self.arrays |= {tensor.name: array for tensor, array in zip(outputs, self.outputs, strict=True)}
         torch.manual_seed(0)
         self.peer_inputs = [_fill(dim, array, arrays[0]) for dim, array in zip(row.inputs, arrays, strict=False)]
-        self._wide = torch.float64 if self.dtype is torch.float32 else torch.float32
+        self._wide = torch.float64 if self.dtype is torch.float32 or row.is_quantized else torch.float32
         if row.saved:
             for value, array in zip(self._exactly(row.saved), arrays[len(row.inputs) :], strict=True):
                 array.copy_(value.reshape(array.shape))
                 self.peer_inputs.append(array.reshape(value.shape) if value.is_floating_point() else value)
-        self._expected = self._exactly(row.work)
+        self._expected = self._exactly(row.final_work)
         self._tolerance = _TOLERANCE[self.dtype]
-        if row.is_model:  # errors grow with depth, and a rounding may move a pool's index
+        if row.is_quantized:  # one value that rounds the other way is a whole step off, and moves many later ones
+            self._tolerance = max(self._tolerance, 2 * self._error(self._exactly(row.final_work, NudgedLayers)))
+        elif row.is_model:  # errors grow with depth, and a rounding may move a pool's index
             self._tolerance = max(self._tolerance, 2 * self._error(self.module()(*self.peer_inputs)))
 
     def module(self, layers=TorchLayers) -> Module:
@@ -48,7 +50,12 @@ class Case:
 
     def poison(self) -> None:
         for array in self.outputs:
-            array.view(getattr(torch, f"int{8 * array.itemsize}")).fill_(-1)  # NaN in every float type
+            _poisoned(array)
+
+    def blank_results(self) -> list[torch.Tensor]:
+        """For a peer to write into. Its indices are int64."""
+        pairs = zip(self.outputs, self._expected, strict=True)
+        return [_poisoned(torch.empty_like(wide if wide.dtype is torch.int64 else ours)) for ours, wide in pairs]
 
     def check(self, results) -> float:
         """The relative error against PyTorch in a wider type. It raises if that is too large."""
@@ -66,15 +73,16 @@ class Case:
     def flop(self) -> int:
         return 2 * sum(map(_products, self.graph.nodes))
 
-    def _exactly(self, work):
-        module = Module(work, [w.to(self._wide) for w in self._weights], ExactLayers)
+    def _exactly(self, work, layers=ExactLayers):
+        module = Module(work, [w.to(self._wide) for w in self._weights], layers)
         return module(*[x.to(self._wide) if x.dtype in _TOLERANCE else x for x in self.peer_inputs])
 
     def _error(self, results) -> float:
         errors = []
         for result, expected in zip(results, self._expected, strict=True):
             if expected.dtype is torch.int64:
-                index = _flat(result) if result.dtype is torch.uint8 else result
+                height, width = self.row.inputs[0][2:]  # ONNX counts through the whole tensor, PyTorch through a plane
+                index = _flat(result, width) if result.dtype is torch.uint8 else result % (height * width)
                 errors.append(0.0 if torch.equal(index, expected) else math.inf)
             else:
                 result, expected = result.int_repr() if result.is_quantized else result, expected.to(self._wide)
@@ -87,10 +95,15 @@ class Case:
         return torch.empty_strided(tensor.dim, tensor.stride, dtype=dtype, device=self.device)
 
 
+def _poisoned(array):
+    array.view(getattr(torch, f"int{8 * array.itemsize}")).fill_(-1)  # NaN in every float type
+    return array
+
+
 def _fill(dim, array, first):
     """Fills an input, and returns it in the form that PyTorch takes."""
     if isinstance(dim, Index):
-        return _flat(array.random_(4))
+        return _flat(array.random_(4), 2 * dim[3])
     if isinstance(dim, Picks):
         return array.random_(len(first))
     if isinstance(dim, Offsets):  # uneven groups, in the multiples of 16 that PyTorch needs
@@ -115,8 +128,8 @@ def _products(node) -> int:
     return 0
 
 
-def _flat(index):
-    """Positions in the 2x2 windows of an even plane, as PyTorch's positions in the plane."""
+def _flat(index, width):
+    """Positions in the 2x2 windows of a plane this wide, as PyTorch's positions in the plane."""
     rows, columns = (2 * torch.arange(extent, device=index.device) for extent in index.shape[2:])
     index = index.long()
-    return (index // 2 + rows[:, None]) * (2 * len(columns)) + index % 2 + columns
+    return (index // 2 + rows[:, None]) * width + index % 2 + columns

@@ -4,9 +4,12 @@ import math
 from itertools import pairwise, product
 
 import torch
+from torch.nn import functional
 
-from benchmarks.layers import SCALE
-from benchmarks.peers import EPSILON, TorchLayers, rms_norm_gradients
+from benchmarks.layers import EPSILON, SCALE
+from benchmarks.peers import TorchLayers, rms_norm_gradients
+
+FLOAT32_ERROR = 1e-5  # relative, of a long sum
 
 
 class ExactLayers(TorchLayers):
@@ -46,11 +49,31 @@ class ExactLayers(TorchLayers):
     def quantize(self, x):
         return (x / SCALE).round().clamp(-128, 127)
 
+    def store(self, x, quantization):
+        return ((x / quantization.scale[0]).round() + quantization.zero_point[0]).clamp(0, 255)
+
+    def load(self, x, quantization):
+        return (x - quantization.zero_point[0]) * quantization.scale[0]
+
+    def quantized_conv(self, x, filters, bias, stride, groups):
+        w, b = (x.new_tensor(weight.real) for weight in (filters, bias))
+        return functional.conv2d(x, w, b, stride, w.shape[-1] // 2, groups=groups)
+
+    def quantized_linear(self, x, weight, bias):
+        return functional.linear(x, x.new_tensor(weight.real), x.new_tensor(bias.real))
+
     def moe(self, x, weight, ends):
         return torch.cat([x[:, rows] @ expert for rows, expert in zip(_groups(ends), weight, strict=True)], 1)
 
     def moe_backward(self, dy, x, ends):
         return torch.stack([x[0, rows].T @ dy[0, rows] for rows in _groups(ends)])
+
+
+class NudgedLayers(ExactLayers):
+    """Errs as much as float32 may before each quantization, so that values near a tie round the other way."""
+
+    def store(self, x, quantization):
+        return super().store(x * (1 + FLOAT32_ERROR), quantization)
 
 
 def _scores(q, k, causal):

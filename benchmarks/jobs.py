@@ -1,5 +1,6 @@
 """What the worker processes do. A job prepares, yields, measures with the machine to itself, and yields a result."""
 
+import math
 import os
 import platform
 import statistics
@@ -14,11 +15,12 @@ from pathlib import Path
 import torch
 
 import hipgraph as hg
-from benchmarks import peers, timing
+from benchmarks import onnx_peers, peers, timing
 from benchmarks.case import Case
 from benchmarks.rows import ROWS
 
 TUNED = "+tuned"
+NCHW = " nchw"
 
 
 def row(name, device, engines, peer_names):
@@ -46,8 +48,10 @@ def row(name, device, engines, peer_names):
     with ThreadPoolExecutor(1) as thread:
         case = thread.submit(Case, ROWS[name], device).result()
         for peer in peer_names:
-            with isolated(peer):
-                calls[peer] = thread.submit(peers.prepare, peer, case).result()
+            prepare = onnx_peers.prepare if peer in onnx_peers.RUNTIMES else peers.prepare
+            for layout in _layouts(peer, case):
+                with isolated(peer + layout):
+                    calls[peer + layout] = thread.submit(prepare, peer, case, nchw=layout == NCHW).result()
     peers.configure()
     torch.cuda.empty_cache()
     for engine in engines:
@@ -67,8 +71,14 @@ def row(name, device, engines, peer_names):
                 case.poison()
                 errors[way] = case.check(batch.run())
             batches |= ways
+    seconds = timing.medians(batches, device)
+    for peer in peer_names:
+        if peer + NCHW in seconds:
+            seconds[peer] = min(seconds[peer + NCHW], seconds.get(peer, math.inf))
+        if peer in problems and problems[peer] == problems.get(peer + NCHW):
+            del problems[peer + NCHW]
     yield {
-        "seconds": timing.medians(batches, device),
+        "seconds": seconds,
         "errors": errors,
         "problems": problems,
         "workspace": workspace,
@@ -78,12 +88,19 @@ def row(name, device, engines, peer_names):
     }
 
 
+def _layouts(peer, case):
+    """A peer on the CPU also tries NCHW, and its better time counts. PyTorch's networks are best as they are."""
+    row = case.row
+    has_choice = case.device == "cpu" and row.channels_last and any(len(dim) == 4 for dim in row.inputs)
+    return ["", NCHW] if has_choice and (peer in onnx_peers.RUNTIMES or not row.is_model) else [""]
+
+
 def machine(device):
     """The hardware, the versions, and on a GPU the ceilings that give a row's floor.
 
     A CPU has no floors: its rows fit caches whose speed no one figure describes.
     """
-    packages = ("hipgraph", "numpy", "torch", "triton", "cupy", "pyopencl", "nvidia-cudnn")
+    packages = ("hipgraph", "numpy", "torch", "triton", "cupy", "pyopencl", "nvidia-cudnn", *onnx_peers.RUNTIMES)
     versions = {d.name: d.version for d in metadata.distributions() if (d.name or "").startswith(packages)}
     yield
 

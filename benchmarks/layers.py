@@ -1,4 +1,4 @@
-"""The layers that workloads are written in, as hipgraph nodes. `peers.TorchLayers` has the same methods."""
+"""The layers that workloads are written in, as hipgraph nodes. `TorchLayers` and `OnnxLayers` mirror them."""
 
 import math
 from itertools import compress
@@ -10,6 +10,7 @@ from hipgraph.plugin import layout
 
 SCALE = 2**-5  # with a power of two and no zero point, every way to quantize rounds alike
 BLOCK = 32
+EPSILON = 1e-5  # the default of every library here
 
 
 class GraphLayers:
@@ -24,9 +25,7 @@ class GraphLayers:
         """Pads so that a stride of 1 keeps the size. He's scaling keeps activations near 1."""
         dim = (channels, x.dim[1] // groups, size, size)
         filters = self._normal(dim, math.sqrt(2 / math.prod(dim[1:])))
-        if self.channels_last:
-            filters = np.ascontiguousarray(filters.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
-        y = self.g.conv_fprop(x, self._constant(filters), padding=size // 2, stride=stride)
+        y = self.g.conv_fprop(x, self._constant(self._laid_out(filters)), padding=size // 2, stride=stride)
         return self.g.bias(y, self._constant(self._normal(channels))) if bias else y
 
     def linear(self, x, features):
@@ -130,6 +129,21 @@ class GraphLayers:
     def quantize(self, x):
         return self.g.quantize(x, hg.Quantization(SCALE), "int8")
 
+    def store(self, x, quantization):
+        return self.g.quantize(x, quantization)
+
+    def load(self, x, quantization):
+        return self.g.dequantize(x, quantization)
+
+    def quantized_conv(self, x, filters, bias, stride, groups):
+        w = self.g.constant(self._laid_out(filters.values), quantization=filters.quantization)
+        b = self.g.constant(bias.values, quantization=bias.quantization)
+        return self.g.conv_fprop(x, w, padding=w.dim[-1] // 2, stride=stride, bias=b)
+
+    def quantized_linear(self, x, weight, bias):
+        w = self.g.constant(weight.values.T, quantization=hg.Quantization(weight.quantization.scale, axis=1))
+        return x @ w + self.g.constant(bias.values, quantization=bias.quantization)
+
     def block_quantize(self, x):
         """To MXFP8."""
         return self.g.block_scale_quantize(x, BLOCK)
@@ -146,6 +160,11 @@ class GraphLayers:
     def input(self, dim, data_type=None):
         order = layout.channels_last_order(4) if self.channels_last and len(dim) == 4 else None
         return self.g.tensor(*layout.packed(dim, order), data_type or self.data_type, name=f"x{len(self.g.tensors)}")
+
+    def _laid_out(self, filters):
+        if self.channels_last:
+            return np.ascontiguousarray(filters.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
+        return filters
 
     def _normal(self, dim, deviation=0.1):
         return self._rng.standard_normal(dim, np.float32) * deviation

@@ -51,11 +51,15 @@ def mobilenetv2(net, x):
     return net.linear(net.mean(net.relu6(_conv_norm(net, x, 1280, 1))), 1000)
 
 
-def segnet(net, x):
+def small_segnet(net, x):
+    return segnet(net, x, depth=3, channels=32, size=3)
+
+
+def segnet(net, x, depth=4, channels=64, size=7):
     indices = []
-    for _ in range(4):
-        x, index = net.pool(net.relu(net.batch_norm(net.conv(x, 64, 7))))
+    for _ in range(depth):
+        x, index = net.pool(net.relu(net.batch_norm(net.conv(x, channels, size))))
         indices.append(index)
     for index in reversed(indices):
-        x = net.relu(net.batch_norm(net.conv(net.unpool(x, index), 64, 7)))
+        x = net.relu(net.batch_norm(net.conv(net.unpool(x, index), channels, size)))
     return net.conv(x, 12, 1)

@@ -6,10 +6,9 @@ import torch
 import torch._inductor.config
 from torch.nn import functional
 
-from benchmarks.layers import BLOCK, SCALE
+from benchmarks.layers import BLOCK, EPSILON, SCALE
 
 aten = torch.ops.aten
-EPSILON = 1e-5
 
 # torch.compile's mode for each peer. Its own CUDA graphs stay off, since every contender is captured alike.
 MODES = {"eager": None, "compile": "default", "max-autotune": "max-autotune-no-cudagraphs"}
@@ -58,9 +57,14 @@ class TorchLayers:
         return functional.max_pool2d(x, 3, 2, 1)
 
     def pool(self, x, index_mode="flat"):
+        if x.dtype is torch.uint8:  # ATen refuses it with channels last, and is ten times slower with NCHW
+            y, index = self.pool(x.float())
+            return y.to(x.dtype), index
         return functional.max_pool2d(x, 2, return_indices=True)
 
     def unpool(self, x, index, index_mode="flat"):
+        if x.dtype is torch.uint8 and not self.uses_plain_ops:  # only the compiler has it
+            return self.unpool(x.float(), index).to(x.dtype)
         return functional.max_unpool2d(x, index, 2)
 
     def sum(self, x, axis):
@@ -173,10 +177,16 @@ def configure():
     warnings.filterwarnings("ignore", "torch.quantize_per_tensor")  # deprecated, and still the fastest way
 
 
-def prepare(peer, case):
-    """The peer's call, already compiled."""
+def prepare(peer, case, nchw):
+    """The peer's call, already compiled. Its images are in the row's layout, or else NCHW."""
+    if case.row.is_quantized:
+        raise NotImplementedError("quantized rows are not written for PyTorch's integer kernels")
     torch.backends.cudnn.benchmark = True
     module, inputs = case.module(TracedLayers if MODES[peer] else TorchLayers), case.peer_inputs
+    if nchw:
+        inputs = [x.contiguous() for x in inputs]
+        for weight in module.weights:
+            weight.data = weight.contiguous()
     if MODES[peer]:
         module = torch.compile(module, mode=MODES[peer], fullgraph=True, dynamic=False)
         with torch.no_grad(), torch._inductor.config.patch(freezing=case.row.is_model):

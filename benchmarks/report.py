@@ -2,7 +2,7 @@
 
 import statistics
 
-from benchmarks.rows import GROUPS
+from benchmarks.rows import MEANS
 
 
 class Report:
@@ -15,7 +15,7 @@ class Report:
     @property
     def failed(self) -> bool:
         """Whether anything but a peer went wrong."""
-        return any(who not in self.peers for result in self.results.values() for who in result.get("problems", ()))
+        return not all(self._is_peer(who) for result in self.results.values() for who in result.get("problems", ()))
 
     def add(self, name: str, result: dict) -> str:
         """Completes a result with its floor and ratio, and returns its lines."""
@@ -36,11 +36,14 @@ class Report:
     def table(self) -> str:
         rows = [name for name, result in self.results.items() if "seconds" in result]
         lines = [self.header(), *map(self._lines, rows)] if rows else []
-        for group, members in GROUPS.items():
+        for group, members in MEANS.items():
             if ratios := [ratio for row in members if (ratio := self.results.get(row.name, {}).get("ratio"))]:
                 mean = statistics.geometric_mean(ratios)
                 lines.append(f"geometric mean of {len(ratios)} {group} rows, best peer / {self.engines[0]}: {mean:.2f}")
         return "\n".join(lines + [self._lines(name) for name in self.results if name not in rows])
+
+    def _is_peer(self, who: str) -> bool:
+        return who.split()[0] in self.peers
 
     def _lines(self, name: str) -> str:
         result, lines = self.results[name], []
@@ -55,14 +58,14 @@ class Report:
             cost = result["cost"]
             lines.append(f"{name}: {cost:.2f} s" if cost > 0.01 else f"{name}: {cost * 1e6:.1f} us")
         elif "seconds" in result:
-            ours, digits = self.engines[0], ".1f" if self.device == "cuda" else ".2f"
+            ours, digits = self.engines[0], ".1f" if self.device == "cuda" else ".3f"
             times = [result.get("floor"), *map(result["seconds"].get, self._timed)]
             cells = [_cell(seconds, digits, self._scale) for seconds in times]
             cells += [_cell(result.get("ratio"), ".2f"), _cell(result["errors"].get(ours), ".0e")]
             lines.append(_line(name, [*cells, _cell(result["workspace"].get(ours), ".1f", 1e-6)]))
         for who, problem in result.get("problems", {}).items():
             lines.append(
-                f"  {'note on' if who in self.peers else 'FAILED'} {name}, {who}: {' '.join(problem.split())[:300]}"
+                f"  {'note on' if self._is_peer(who) else 'FAILED'} {name}, {who}: {' '.join(problem.split())[:300]}"
             )
         return "\n".join(lines)
 

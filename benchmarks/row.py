@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 import hipgraph as hg
 from benchmarks import models
 from benchmarks.layers import GraphLayers
+from benchmarks.quantized import Quantized
 
 
 class Index(tuple):
@@ -42,6 +44,12 @@ class Row:
     data_type: str = "float16"
     channels_last: bool = True
     saved: Callable | None = None  # like `work`, but untimed: its results are further inputs
+    is_quantized: bool = False  # 8-bit inside; `data_type`, float32 or uint8, is that of the inputs and the result
+
+    @cached_property
+    def final_work(self) -> Callable:
+        """What the contenders run."""
+        return Quantized(self.work, self.inputs, self.data_type == "float32") if self.is_quantized else self.work
 
     @property
     def is_model(self) -> bool:
@@ -58,7 +66,7 @@ class Row:
             saved = self.saved(forward, *operands)
             forward.g.validate()
             inputs += [net.g.tensor_like(tensor, name=f"x{number}") for number, tensor in enumerate(saved, len(inputs))]
-        results = self.work(net, *inputs)
+        results = self.final_work(net, *inputs)
         for number, result in enumerate(results if isinstance(results, tuple) else (results,)):
             result.set_output(True).set_name(f"y{number}")
         return net.g.validate(), net.weights

@@ -24,6 +24,14 @@ def bn_add_relu(net, x, residual):
     return net.relu(net.batch_norm(x) + residual)
 
 
+def add_relu(net, a, b):
+    return net.relu(a + b)
+
+
+def matmul(net, a, b):
+    return a @ b
+
+
 def max_pool(net, x):
     return net.max_pool(x)
 
@@ -51,6 +59,10 @@ def softmax(net, x):
 
 def images(batch, size=224):
     return [(batch, 3, size, size)]
+
+
+def _nchw(name, work, inputs):
+    return Row(name, work, inputs, "float32", channels_last=False)
 
 
 _POOLED = [(16, 64, 256, 256), (16, 64, 128, 128)]
@@ -115,8 +127,32 @@ GROUPS = {
         Row("cpu-conv3-c256", conv_relu(256, 3), [(1, 256, 14, 14)], "float32"),
         Row("cpu-resnet50-b1", models.resnet50, images(1), "float32"),
         Row("cpu-mobilenetv2-b1", models.mobilenetv2, images(1), "float32"),
+        Row("cpu-mobilenetv2-int8-b1", models.mobilenetv2, images(1), "float32", is_quantized=True),
+    ],
+    "cpu-untuned": [
+        _nchw("cpu-pool-nchw-odd", pool_with_index, [(5, 37, 111, 113)]),
+        _nchw("cpu-unpool-nchw-odd", unpool, [(5, 37, 55, 57), Index((5, 37, 55, 57))]),
+        _nchw("cpu-bn-add-relu-nchw-odd", bn_add_relu, [(5, 83, 61, 59)] * 2),
+        Row("cpu-depthwise5-odd", depthwise_relu6(120, 5, stride=2), [(5, 120, 57, 57)], "float32"),
+        _nchw("cpu-depthwise5-nchw-odd", depthwise_relu6(120, 5, stride=2), [(5, 120, 57, 57)]),
+        _nchw("cpu-conv3-nchw-odd", conv_relu(88, 3), [(3, 40, 37, 53)]),
+        _nchw("cpu-resnet18-b3-nchw", models.resnet18, images(3)),
+        Row("cpu-mobilenetv2-b4-160", models.mobilenetv2, images(4, 160), "float32"),
+        Row("cpu-segnet-small", models.small_segnet, images(2, 96), "float32"),
+        Row("cpu-matmul-2048", matmul, [(2048, 2048)] * 2, "float32"),
+        Row("cpu-matmul-odd", matmul, [(1000, 3000), (3000, 777)], "float32"),
+        Row("cpu-matvec", matmul, [(4096, 4096), (4096, 1)], "float32"),
+        Row("cpu-tiny", add_relu, [(1, 256)] * 2, "float32"),
+        Row("cpu-conv3-int8", conv_relu(64, 3), [(1, 64, 56, 56)], "uint8", is_quantized=True),
+        Row("cpu-depthwise3-int8", depthwise_relu6(144), [(8, 144, 56, 56)], "uint8", is_quantized=True),
+        Row("cpu-resnet18-int8-b1", models.resnet18, images(1), "float32", is_quantized=True),
     ],
     "families": families.rows("cuda"),
     "cpu-families": families.rows("cpu"),
 }
 ROWS = {row.name: row for rows in GROUPS.values() for row in rows}
+
+# The sets of rows whose ratios are averaged.
+MEANS = GROUPS | {
+    "float memory-bound cpu": [ROWS[f"cpu-{name}"] for name in ("pool", "unpool", "bn-add-relu", "depthwise3")]
+}

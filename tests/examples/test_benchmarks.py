@@ -11,7 +11,7 @@ import pytest
 from needs import need_module
 
 from benchmarks import families
-from benchmarks.rows import ROWS
+from benchmarks.rows import ROWS, matmul
 
 
 @pytest.fixture(autouse=True)
@@ -34,6 +34,8 @@ def small_case(name):
         inputs = [type(d)((2 if d[0] == batch else d[0], *(smaller.get(n, n) for n in d[1:]))) for d in row.inputs]
     elif row.is_model:
         inputs = [(1, 3, 32, 32)]
+    elif row.work is matmul:
+        inputs = [(3, 50), (50, 7)]
     else:
         inputs = [type(d)((1, d[1], d[2] // 4, d[3] // 4) if len(d) == 4 else (3, d[1])) for d in row.inputs]
     return Case(replace(row, inputs=inputs), "cpu")
@@ -45,7 +47,7 @@ def test_a_row_means_the_same_to_hipgraph_and_to_pytorch(name):
     case.poison()
     case.graph.build("numpy").execute(case.arrays)
     assert case.check(case.outputs) < 0.1
-    if case.row.data_type != "uint8":  # PyTorch has no such pools in this layout
+    if not case.row.is_quantized:
         assert case.check(case.module()(*case.peer_inputs)) < 0.1
 
 
@@ -62,6 +64,22 @@ def test_an_unwritten_element_fails_the_check():
     case.outputs[0][0, 0, 0, 0] = float("nan")
     with pytest.raises(WrongResultError):
         case.check(case.outputs)
+
+
+@pytest.mark.parametrize("name", ["cpu-depthwise3-int8", "cpu-mobilenetv2-int8-b1"])
+def test_a_quantized_row_stays_close_to_its_float_row(name):
+    from benchmarks.exact import ExactLayers
+    from benchmarks.peers import Module
+    from benchmarks.quantized import BYTES
+
+    case = small_case(name)
+    case.graph.build("numpy").execute(case.arrays)
+    x, y = case.peer_inputs[0].float(), case.outputs[0].float()
+    if case.row.data_type == "uint8":
+        x, y = ExactLayers([]).load(x, BYTES), y * 6 / 255
+    weights = replace(case.row, is_quantized=False, data_type="float32").graph_and_weights()[1]
+    (expected,) = Module(case.row.work, [x.new_tensor(w) for w in weights], ExactLayers)(x)
+    assert (y - expected).norm() < 0.1 * expected.norm()
 
 
 def test_the_command_goes_on_after_a_failure(tmp_path):

@@ -1,0 +1,148 @@
+"""The workloads as ONNX models."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+_OPSET = helper.make_opsetid("", 21)
+
+
+@dataclass
+class _Value:
+    net: "OnnxLayers"
+    name: str
+
+    def __add__(self, other):
+        return self.net.node("Add", self, other)
+
+    def __matmul__(self, other):
+        return self.net.node("MatMul", self, other)
+
+
+class OnnxLayers:
+    """The inference methods of `layers.GraphLayers`, which take the weights that it drew in the same order."""
+
+    def __init__(self, weights, data_type: str) -> None:
+        self.graph = onnx.GraphProto(name="row")
+        self._weights, self._data_type = iter(weights), np.dtype(data_type)
+
+    def __getattr__(self, layer):
+        raise NotImplementedError(f"{layer} is not written in ONNX")
+
+    def conv(self, x, channels, size, stride=1, groups=1, bias=True):
+        return self._conv(x, self._take(2 if bias else 1), size, stride, groups)
+
+    def linear(self, x, features):
+        return self.node("Gemm", x, *self._take(2), transB=1)
+
+    def batch_norm(self, x, gain=1.0):
+        mean, variance, scale, bias = self._take(4)
+        return self.node("BatchNormalization", x, scale, bias, mean, variance)
+
+    def layer_norm(self, x):
+        return self.node("LayerNormalization", x, *self._take(2))
+
+    def relu(self, x):
+        return self.node("Relu", x)
+
+    def relu6(self, x):
+        return self.node("Clip", x, np.float32(0), np.float32(6))
+
+    def gelu(self, x):
+        return self.node("Gelu", x)
+
+    def softmax(self, x):
+        return self.node("Softmax", x)
+
+    def mean(self, x):
+        return self.node("Reshape", self.node("GlobalAveragePool", x), np.array([0, -1]))
+
+    def max_pool(self, x):
+        return self.node("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+
+    def pool(self, x, index_mode="flat"):
+        """ONNX's index counts through the whole tensor."""
+        return self.node("MaxPool", x, results=2, kernel_shape=[2, 2], strides=[2, 2])
+
+    def unpool(self, x, index, index_mode="flat"):
+        """ONNX has it only for floats. Both runtimes drop a cast that changes nothing."""
+        y = self.node("MaxUnpool", self._cast(x, np.float32), index, kernel_shape=[2, 2], strides=[2, 2])
+        return self._cast(y, self._data_type)
+
+    def sum(self, x, axis):
+        return self.node("ReduceSum", x, np.array([axis]))
+
+    def gather(self, x, index):
+        return self.node("Gather", x, index)
+
+    def transpose(self, x):
+        return self.node("Transpose", x)
+
+    def store(self, x, quantization):
+        return self.node("QuantizeLinear", x, *_parameters(quantization, np.uint8))
+
+    def load(self, x, quantization):
+        return self.node("DequantizeLinear", x, *_parameters(quantization, np.uint8))
+
+    def quantized_conv(self, x, filters, bias, stride, groups):
+        return self._conv(x, map(self._real, (filters, bias)), filters.values.shape[-1], stride, groups)
+
+    def quantized_linear(self, x, weight, bias):
+        return self.node("Gemm", x, self._real(weight), self._real(bias), transB=1)
+
+    def input(self, name, array):
+        self.graph.input.append(_describe(name, array))
+        return _Value(self, name)
+
+    def output(self, name, array, value):
+        self.graph.node.append(helper.make_node("Identity", [value.name], [name]))
+        self.graph.output.append(_describe(name, array))
+
+    def node(self, kind, *operands, results=1, **attributes):
+        names = [f"{kind}_{len(self.graph.node)}_{number}" for number in range(results)]
+        self.graph.node.append(helper.make_node(kind, list(map(self._name, operands)), names, **attributes))
+        values = tuple(_Value(self, name) for name in names)
+        return values if results > 1 else values[0]
+
+    def _name(self, operand):
+        if isinstance(operand, _Value):
+            return operand.name
+        name = f"constant_{len(self.graph.initializer)}"
+        self.graph.initializer.append(numpy_helper.from_array(np.asarray(operand), name))
+        return name
+
+    def _take(self, count):
+        return [next(self._weights).astype(self._data_type) for _ in range(count)]
+
+    def _conv(self, x, weights, size, stride, groups):
+        return self.node("Conv", x, *weights, strides=[stride] * 2, pads=[size // 2] * 4, group=groups)
+
+    def _cast(self, x, data_type):
+        return self.node("Cast", x, to=helper.np_dtype_to_tensor_dtype(np.dtype(data_type)))
+
+    def _real(self, weight):
+        values = weight.values
+        return self.node("DequantizeLinear", values, *_parameters(weight.quantization, values.dtype), axis=0)
+
+
+def model(case, inputs: dict[str, np.ndarray], outputs: dict[str, np.ndarray], channels_last: bool) -> bytes:
+    """The case's work between these arrays. Images that are NHWC get transposes, which a runtime may cancel."""
+    net = OnnxLayers(case.weights, case.row.data_type)
+
+    def turned(value, array, order):
+        return net.node("Transpose", value, perm=order) if channels_last and array.ndim == 4 else value
+
+    results = case.row.final_work(net, *(turned(net.input(name, x), x, [0, 3, 1, 2]) for name, x in inputs.items()))
+    for (name, y), result in zip(outputs.items(), results if isinstance(results, tuple) else (results,), strict=True):
+        net.output(name, y, turned(result, y, [0, 2, 3, 1]))
+    return helper.make_model_gen_version(net.graph, opset_imports=[_OPSET]).SerializeToString()
+
+
+def _describe(name, array):
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+
+
+def _parameters(quantization, data_type):
+    return np.float32(quantization.scale).squeeze(), np.array(quantization.zero_point, data_type).squeeze()
