@@ -13,6 +13,7 @@ from hipgraph.ops.batchnorm import (
 from hipgraph.ops.block_scale import BlockScaleBuilder, BlockScaleDequantize, BlockScaleQuantize
 from hipgraph.ops.convolution import ConvMode, ConvolutionBuilder, ConvolutionBwd, ConvolutionFwd, ConvolutionWrw
 from hipgraph.ops.custom import CustomBuilder, CustomOp
+from hipgraph.ops.formulas import FormulaBuilder
 from hipgraph.ops.matmul import Matmul, MatmulBuilder, MoeGroupedMatmul, MoeGroupedMatmulBwd, MoeGroupedMatmulMode
 from hipgraph.ops.movement import Gather, Reshape, Transpose
 from hipgraph.ops.normalization import (
@@ -36,6 +37,8 @@ from hipgraph.ops.resample import (
     ResampleFwd,
     ResampleMode,
 )
+from hipgraph.ops.statistics import StatisticsBuilder
+from hipgraph.ops.transposed import TransposedBuilder
 from hipgraph.ops.vendor import VendorOp
 
 __all__ = [
@@ -91,10 +94,13 @@ class GraphBuilder(
     AttentionBuilder,
     BatchnormBuilder,
     BlockScaleBuilder,
-    ConvolutionBuilder,
     CustomBuilder,
+    FormulaBuilder,
     MatmulBuilder,
     NormalizationBuilder,
+    StatisticsBuilder,
+    TransposedBuilder,
+    ConvolutionBuilder,
     ReductionBuilder,
     ResampleBuilder,
 ):

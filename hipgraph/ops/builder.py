@@ -24,8 +24,7 @@ class Builder(GraphStructure):
         self, op: Op, inputs: Mapping[str, Operand | None], outputs: Iterable[str] | None = None, **options: Any
     ) -> dict[str, Tensor]:
         """Every method passes on the keywords that it does not know, so a wrong one ends up here."""
-        if unknown := sorted(options.keys() - NodeOptions.__optional_keys__):
-            raise InvalidGraphError(f"{op.method} takes no argument {unknown[0]!r}")
+        check_options(op.method, options)
         return super().add_node(op, inputs, outputs, **options)
 
     def apply(
@@ -47,6 +46,11 @@ class Builder(GraphStructure):
         return len(tensor.dim)
 
 
+def check_options(method: str, options: Mapping[str, object], known: Any = NodeOptions) -> None:
+    if unknown := sorted(options.keys() - known.__optional_keys__):
+        raise InvalidGraphError(f"{method} takes no argument {unknown[0]!r}")
+
+
 def per_axis(what: str, value: PerAxis, count: int) -> Dims:
     """One integer stands for every spatial axis."""
     return integers(what, value) if np.iterable(value) else (integer(what, value),) * count
@@ -59,11 +63,15 @@ def paddings(padding: PerAxis, pre: PerAxis | None, post: PerAxis | None, count:
     )
 
 
+def number(what: str, value: object) -> float:
+    if not isinstance(value, int | float | np.number) or (isinstance(value, int) and abs(value) >= 2**1023):
+        raise InvalidGraphError(f"{what} must be a number, got {value!r}")
+    return float(value)
+
+
 def float32(what: str, value: object) -> float | None:
     """Files hold settings as float32. Rounding here makes a graph and its saved copy agree."""
     if value is None:
         return None
-    if not isinstance(value, int | float | np.number) or (isinstance(value, int) and abs(value) >= 2**1023):
-        raise InvalidGraphError(f"{what} must be a number, got {value!r}")
     with np.errstate(over="ignore"):
-        return float(np.float32(value))
+        return float(np.float32(number(what, value)))

@@ -105,8 +105,11 @@ class ConvolutionBwd(ConvolutionGradient):
 
     def default_dims(self, node: Node) -> Dims:
         dy, w = node.inputs["dy"].dim, node.inputs["w"].dim
+        return (dy[0], w[1], *self.smallest_plane(dy, w))
+
+    def smallest_plane(self, dy: Dims, w: Dims) -> Dims:
         axes = zip(dy[2:], self.stride, self.reach(w), self.pre_padding, self.post_padding, strict=True)
-        return (dy[0], w[1], *(s * (d - 1) + r - a - b for d, s, r, a, b in axes))
+        return tuple(s * (d - 1) + r - a - b for d, s, r, a, b in axes)
 
     def shapes(self, node: Node) -> dict[str, Shape]:
         dy = node.inputs["dy"]

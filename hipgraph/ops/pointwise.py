@@ -11,10 +11,11 @@ from hipgraph.graph import layout
 from hipgraph.graph.choice import Choice
 from hipgraph.graph.data_type import DataType
 from hipgraph.graph.layout import Dims, Shape
-from hipgraph.graph.node import Node, Op
+from hipgraph.graph.node import Node
 from hipgraph.graph.structure import Operand
 from hipgraph.graph.tensor import Tensor, integer
 from hipgraph.ops.builder import NodeOptions, float32
+from hipgraph.ops.composition import Composable
 from hipgraph.ops.movement import MovementBuilder
 from hipgraph.ops.rules import checked_axis, required
 
@@ -106,7 +107,7 @@ _SETTINGS = {
 
 
 @dataclass(frozen=True)
-class Pointwise(Op):
+class Pointwise(Composable):
     method, label = "pointwise", "Pointwise"
     inputs, outputs, optional = ("in_0", "in_1", "in_2"), ("out_0",), ("in_1", "in_2")
 
@@ -129,6 +130,10 @@ class Pointwise(Op):
             settings = (self.relu_lower_clip, self.relu_upper_clip, self.relu_lower_clip_slope)
             return any(s is not None and not (float(s).is_integer() and abs(s) < 2**31) for s in settings)
         return not (self.mode.is_predicate or self.mode.name in _CLOSED_ON_INTEGERS)
+
+    @property
+    def widens(self) -> bool:
+        return not (self.mode.is_predicate or self.mode is PointwiseMode.IDENTITY)
 
     def describe(self) -> str:
         return f"{self.label}:{self.operation.name}" if self.operation else self.label
@@ -158,7 +163,7 @@ class Pointwise(Op):
         if self.mode.is_predicate:
             return DataType.BOOLEAN
         result = super().result_type(node)
-        numbers = [tensor.value for tensor in self.operands(node) if tensor.value is not None]
+        numbers = [tensor.value for tensor in self.typed_by(node) if tensor.value is not None]
         # A number that the integer type cannot hold widens it, since wrapping would be a silent surprise.
         holders = (
             t for t in (result, DataType.INT32, DataType.INT64) if _holds(t, numbers) and t.itemsize >= result.itemsize

@@ -8,9 +8,10 @@ from hipgraph.graph import layout
 from hipgraph.graph.choice import Choice
 from hipgraph.graph.data_type import DataType
 from hipgraph.graph.layout import Dims, Shape
-from hipgraph.graph.node import Node, Op, not_set
+from hipgraph.graph.node import Node, not_set
 from hipgraph.graph.tensor import Tensor
 from hipgraph.ops.builder import Builder, NodeOptions, PerAxis, per_axis
+from hipgraph.ops.composition import Composable
 from hipgraph.ops.rules import checked_axis, required
 
 
@@ -30,7 +31,7 @@ class ReductionMode(Choice):
 
 
 @dataclass(frozen=True)
-class Reduction(Op):
+class Reduction(Composable):
     method, label = "reduction", "Reduction"
     inputs, outputs = ("in",), ("out",)
 

@@ -57,6 +57,13 @@ def check_dims(what: str, tensor: Tensor, *wanted: int | str) -> Dims:
     return dim
 
 
+def check_per_channel(what: str, tensor: Tensor, dim: Dims) -> None:
+    """`tensor` must hold one value for each channel of an image of `dim`."""
+    forms = (dim[1],), (1, dim[1]) + (1,) * (len(dim) - 2)
+    if tensor.dim not in forms:
+        raise InvalidGraphError(f"{what} must have dims {forms[0]} or {forms[1]}, got {tensor.dim}")
+
+
 def check_together(node: Node, *ports: str) -> None:
     missing = [port for port in ports if port not in node.inputs and port not in node.outputs]
     if 0 < len(missing) < len(ports):

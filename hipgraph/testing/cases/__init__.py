@@ -3,6 +3,7 @@
 from hipgraph.testing.cases import (
     attention,
     block_scale,
+    composed,
     contraction,
     experts,
     fusion,
@@ -23,6 +24,7 @@ __all__ = [
     "ALL",
     "attention",
     "block_scale",
+    "composed",
     "contraction",
     "experts",
     "fusion",
