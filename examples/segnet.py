@@ -7,6 +7,7 @@ fitted by least squares to one synthetic scene, which also calibrates the uint8 
 import argparse
 import sys
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -15,7 +16,7 @@ from PIL import Image, ImageDraw
 import hipgraph as hg
 
 SIZE = 128
-COLOURS = np.uint8([[110, 160, 220], [70, 140, 70], [200, 80, 70], [220, 200, 90]])  # sky, grass, boxes, balls
+COLOURS = np.array([[110, 160, 220], [70, 140, 70], [200, 80, 70], [220, 200, 90]], np.uint8)  # sky, grass, box, ball
 NOISE = 60  # so much that the nearest colour is wrong at a fifth of the pixels
 # What comes before each convolution, and its window. The decoder's are wide, to fill the holes that unpooling leaves.
 STAGES = [(None, 3), ("pool", 3), ("pool", 3), ("unpool", 5), ("unpool", 7)]
@@ -53,12 +54,13 @@ def segnet(layers: list[Layer], quantizations: list[hg.Quantization] | None = No
     g = hg.Graph("segnet")
     x = g.tensor((1, 3, SIZE, SIZE), data_type="uint8", name="image", quantization=hg.Quantization(1 / 255))
     x = x if quantizations else g.dequantize(x)
-    indices, results = [], []
+    indices: list[hg.Tensor] = []
+    results: list[hg.Tensor] = []
     for number, (resampling, window) in enumerate(STAGES):
         quantization = x.quantization
         if resampling == "pool":
             x, index = g.resample(x, "maxpool", 2, generate_index=True, index_mode="window")
-            indices.append(index)
+            indices.append(cast(hg.Tensor, index))
         elif resampling == "unpool":
             x = g.max_unpool(x, indices.pop(), 2)
         if resampling and quantization:  # both only move values, so the scale stays
