@@ -9,6 +9,7 @@ from hipgraph.compiler.lowering import RULES, lower
 from hipgraph.compiler.passes.chain import Chain
 from hipgraph.compiler.passes.compensate import compensate
 from hipgraph.compiler.passes.contraction import Contraction
+from hipgraph.compiler.passes.dots import pack_dots
 from hipgraph.compiler.passes.flatten import flatten
 from hipgraph.compiler.passes.fold import fold_constants
 from hipgraph.compiler.passes.inline import inline_maps
@@ -39,7 +40,7 @@ def fused_stages(part: GraphView, target: Target) -> list[Stage]:
     """The part as one stage for each kernel, in order."""
     stages = fold_constants(prune(lower(part, target)))
     stages = split_reductions(inline_maps(stages), target)
-    return [flatten(compensate(stage, target)) for stage in prune(join_stages(stages))]
+    return [pack_dots(flatten(compensate(stage, target)), target) for stage in prune(join_stages(stages))]
 
 
 def c_kernel(stage: Stage, target: Target, dialect: Dialect) -> Kernel:

@@ -12,6 +12,7 @@ class Target:
     vector_bytes: int = 16  # the widest access, or the width of a CPU's vector registers
     max_threads: int = 256  # in one group
     local_bytes: int = 32768  # of memory that a group's threads share
+    has_byte_dot: bool = False  # the dialect has the helper "byte_dot"
     cache_bytes: int = 0  # of the last level, if known
 
     def has_matrix_kernel(self, data_type: DataType) -> bool:

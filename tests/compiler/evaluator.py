@@ -17,8 +17,7 @@ FUNCTIONS = _FUNCTIONS | {
     "bitand": np.bitwise_and,
     "xor": np.bitwise_xor,
     "shr": np.right_shift,
-    "to_bits": lambda x: x.view(np.int32),
-    "from_bits": lambda x: x.view(np.float32),
+    "byte_dot": lambda a, b, c: c + sum((a >> bit & 255) * (b >> bit).astype(np.int8) for bit in (0, 8, 16, 24)),
 }
 
 
@@ -71,6 +70,7 @@ class Scope:
                 return args[0].astype(expr.attr.numpy)
             case "load":
                 (mask, offset), array = args, self.memory[expr.attr.tensor]
+                array = array[: array.size // 4 * 4].view(np.int32) if expr.attr.is_read_as_words else array
                 assert not (mask & ((offset < 0) | (offset >= array.size))).any(), "a load is out of bounds"
                 return np.where(mask, array.take(offset, mode="clip"), np.zeros((), array.dtype))
             case "floordiv" | "mod":

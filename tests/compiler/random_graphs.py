@@ -132,7 +132,10 @@ class RandomGraph(Script):
         return tensor
 
     def new(self, dims, data_type=None, low=-3, high=3):
-        array = self.numbers.integers(low, high + 1, dims).astype(data_type or self.data_type)
+        return self.laid_out(self.numbers.integers(low, high + 1, dims).astype(data_type or self.data_type))
+
+    def laid_out(self, array):
+        dims = array.shape
         if self.chance(0.4):
             order = self.order(len(dims))
             array = array.transpose(order).copy().transpose(np.argsort(order))
@@ -158,6 +161,40 @@ class RandomGraph(Script):
         if fitting and self.chance(0.9):
             return fitting[-1] if self.chance(0.5) else self.choice(fitting)
         return self.operand(self.dims(self.between(least_rank, 4)))
+
+
+class QuantizedGraph(RandomGraph):
+    """Its inputs are bytes that stand for small whole numbers, and some of its results are quantized."""
+
+    def __init__(self, seed, is_resizable=False):
+        families, sizes = (
+            [view, matmul, matmul, convolution, convolution, pooling],
+            [(1, 4, 8), (3, 8, 16), (2, 12, 32)],
+        )
+        super().__init__(seed, families, sizes=sizes, is_resizable=is_resizable)
+
+    def quantization(self, dims, stored, scales):
+        axis = self.order(len(dims))[0] if self.chance(0.3) and not self.is_resizable else None
+        count, least = 1 if axis is None else dims[axis], np.iinfo(stored).min
+        zeros = least + self.numbers.choice([3, 128, 128, 131, 252], self.choice([1, count]))
+        return hg.Quantization(self.numbers.choice(scales, count), zeros, axis)
+
+    def new(self, dims, data_type=None, low=-3, high=3):
+        if data_type:
+            return super().new(dims, data_type, low, high)
+        q = self.quantization(dims, stored := self.choice(["uint8", "int8"]), [1, 2])
+        zeros = np.reshape(q.zero_point, [-1 if axis == q.axis else 1 for axis in range(len(dims))])
+        codes = self.laid_out((zeros + self.numbers.integers(low, high + 1, dims)).astype(stored))
+        return super().op("dequantize", codes, q, is_exact=True)[0]
+
+    def op(self, method, *args, is_exact=False, **options):
+        y, *rest = super().op(method, *args, is_exact=is_exact or "maxpool" in args, **options)
+        if y in self.exact and y.data_type.is_float and self.chance(0.5):
+            q = self.quantization(y.dim, stored := self.choice(["uint8", "int8"]), [1, 2, 4])
+            (codes,) = self.call("quantize", y, q, stored)
+            self.exact.add(codes)
+            (y,) = super().op("dequantize", codes, is_exact=True)
+        return [y, *rest]
 
 
 def pointwise(g):

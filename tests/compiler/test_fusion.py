@@ -7,7 +7,10 @@ import hipgraph as hg
 from hipgraph import compiler
 from hipgraph.plugin import GraphView
 
-TARGETS = {"gpu": compiler.Target(True, 132), "cpu": compiler.Target(False, 2, 64)}
+TARGETS = {
+    "gpu": compiler.Target(True, 132, has_byte_dot=True),
+    "cpu": compiler.Target(False, 2, 64, has_byte_dot=True),
+}
 IMAGE = (8, 32, 16, 16), (8192, 1, 512, 32)
 
 
@@ -57,6 +60,30 @@ def quantized_pool(g):
     return [g.max_pool(x, 3, 2, 1).set_quantization(hg.Quantization(0.25, 7))]
 
 
+def quantized_block(g, weight=(32, 32, 3, 3), op="conv_fprop"):
+    x = g.tensor(*IMAGE, "uint8", quantization=hg.Quantization(0.5, 3))
+    w = g.constant(np.ones(weight, np.uint8), quantization=hg.Quantization(0.1, 130))
+    y = g.bias(getattr(g, op)(x, w, padding=1), g.constant(np.ones(32, np.int32), quantization=hg.Quantization(0.05)))
+    return [(g.relu(y).set_quantization(hg.Quantization(0.3)) + x).set_quantization(hg.Quantization(0.25, 7))]
+
+
+def quantized_depthwise(g):
+    return quantized_block(g, (32, 1, 3, 3))
+
+
+def quantized_transposed(g):
+    return quantized_block(g, op="conv_dgrad")
+
+
+def quantized_linear(g):
+    x = g.tensor((64, 96), data_type="int8", quantization=hg.Quantization(0.5, 3))
+    w = g.constant(np.ones((48, 96), np.int8), quantization=hg.Quantization(np.arange(1, 49), 0, 0))
+    return [(x @ g.transpose(w)).set_quantization(hg.Quantization(0.25, 7))]
+
+
+QUANTIZED_PRODUCTS = [quantized_block, quantized_depthwise, quantized_transposed, quantized_linear]
+
+
 def embedding(g):
     return [g.gather(constant(g, 100, 64), g.tensor((4, 9), data_type="int64")) + g.tensor((9, 64))]
 
@@ -85,6 +112,7 @@ def stages_of(build, target):
         linear_with_transposed_weight,
         pool_and_unpool,
         quantized_pool,
+        *QUANTIZED_PRODUCTS,
         embedding,
         siblings,
     ],
@@ -92,6 +120,28 @@ def stages_of(build, target):
 def test_it_is_one_kernel_that_stores_only_outputs(build, target):
     (stage,) = stages_of(build, target)
     assert all(buffer.is_external for buffer in stage.writes)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("build", QUANTIZED_PRODUCTS)
+def test_a_quantized_product_reads_bytes_and_sums_integers(build, target):
+    (stage,) = stages_of(build, target)
+    summed = compiler.ir.postorder(stage.reductions)
+    assert not any(expr.type.is_float for expr in summed)
+    assert {expr.attr.tensor.data_type.itemsize for expr in summed if expr.op == "load"} == {1}
+    assert any(expr.op == "byte_dot" for expr in summed) or build is quantized_depthwise
+
+
+def test_a_quantized_network_keeps_bytes_between_its_kernels():
+    def build(g):
+        (y,) = quantized_block(g)
+        pooled, index = g.resample(y, "maxpool", 2, generate_index=True)
+        w = g.constant(np.ones((32, 32, 1, 1), np.int8), quantization=hg.Quantization(0.1))
+        mixed = g.conv_fprop(pooled, w).set_quantization(hg.Quantization(0.3))
+        total = (g.max_unpool(mixed, index, 2) + y).set_quantization(hg.Quantization(0.4))
+        return [g.softmax(total, 1).set_quantization(hg.Quantization(1 / 256))]
+
+    assert {buffer.data_type.itemsize for stage in stages_of(build, "cpu") for buffer in stage.writes} == {1}
 
 
 def test_an_index_that_stays_inside_takes_one_byte():

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 from compiler.evaluator import Evaluator
-from compiler.random_graphs import RandomGraph, attention
+from compiler.random_graphs import QuantizedGraph, RandomGraph, attention
 from needs import need_module
 
 import hipgraph as hg
@@ -25,7 +25,10 @@ def first_seed(request):
         evaluator = Evaluator(gpu, lambda stage: gpu.generate(stage)[0])
     else:
         dialects, is_gpu = need_module("hipgraph_opencl.dialect"), request.param == "gpu"
-        target, dialect = compiler.Target(is_gpu, 16, 16 if is_gpu else 32), dialects.GPU if is_gpu else dialects.CPU
+        target, dialect = (
+            compiler.Target(is_gpu, 16, 16 if is_gpu else 32, has_byte_dot=True),
+            dialects.GPU if is_gpu else dialects.CPU,
+        )
         evaluator = Evaluator(target, partial(compiler.c_kernel, target=target, dialect=dialect))
     with provider_registered(evaluator):
         yield 1000 * TARGETS.index(request.param)
@@ -50,21 +53,22 @@ def check(plan, script):
 
 
 @pytest.mark.parametrize(
-    ("count", "options"),
-    [(40, {}), (5, {"families": [attention], "sizes": [(1, 9, 70, 130)]})],
-    ids=["any", "long_attention"],
+    ("count", "draw"),
+    [(40, RandomGraph), (5, partial(RandomGraph, families=[attention], sizes=[(1, 9, 70, 130)])), (30, QuantizedGraph)],
+    ids=["any", "long_attention", "quantized"],
 )
-def test_graphs_agree_with_numpy(first_seed, count, options):
+def test_graphs_agree_with_numpy(first_seed, count, draw):
     for seed in range(first_seed, first_seed + count):
-        with showing(seed, script := RandomGraph(seed, **options)):
+        with showing(seed, script := draw(seed)):
             if script.graph.outputs:
                 check(script.graph.build(Evaluator.name), script)
 
 
-def test_smaller_shapes_agree_with_a_graph_built_for_them(first_seed):
+@pytest.mark.parametrize("draw", [RandomGraph, QuantizedGraph])
+def test_smaller_shapes_agree_with_a_graph_built_for_them(first_seed, draw):
     compared = 0
     for seed in range(first_seed + 500, first_seed + 512):
-        script = RandomGraph(seed, is_resizable=True)
+        script = draw(seed, is_resizable=True)
         if not script.graph.outputs or has_fixed_dims(script):
             continue
         plan = script.graph.set_override_shape_enabled(True).build(Evaluator.name)

@@ -24,7 +24,7 @@ class Dialect:
     atomic_max: str  # on the int at address {0}, with {1}
     # Definitions of from_half, to_half, from_bfloat16 and to_bfloat16, which convert between float and unsigned
     # short, and of from_bits and to_bits, between float and int. With native vectors, {n} is the vector width or
-    # nothing, and ends each name.
+    # nothing, and ends each name. A target with a byte dot adds byte_dot(a, b, c), on ints: see `ir.Expr`.
     helpers: Mapping[str, str]
     operations: Mapping[tuple[str, Type], str] = field(default_factory=dict)
     prelude: str = ""

@@ -1,20 +1,21 @@
 """Writes a stage's loops, as its schedule says, in a C-like dialect."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial, reduce
 
 from hipgraph.compiler import ir
 from hipgraph.compiler.codegen.dialect import Dialect
-from hipgraph.compiler.codegen.native import NativeWriter
+from hipgraph.compiler.codegen.native_memory import NativeMover
 from hipgraph.compiler.codegen.schedule import Schedule, accesses, memory_order
 from hipgraph.compiler.codegen.writer import INDEX, Writer
-from hipgraph.compiler.ir import Expr, Reducer, Stage, State, Store, Type
+from hipgraph.compiler.ir import Buffer, Expr, Reducer, Stage, State, Store, Type
 from hipgraph.compiler.kernel import Kernel, kernel_name, parameters
 
 UNROLLED_TERMS = 80  # copies of a sweep's body, over all the points of a tile
 UNROLLED_TRIPS = 8  # of a team along a row, which then stays in registers between sweeps
+EVEN_SHARE = 6  # pieces in each run on a CPU, so that one more or less does not matter
 
 Visit = tuple[dict[Expr, Expr], Expr]  # values for a sweep's vars, and whether they are in range
 
@@ -27,7 +28,7 @@ class _Nest:
     def __init__(self, stage: Stage, schedule: Schedule, dialect: Dialect) -> None:
         self.stage, self.schedule, self.dialect = stage, schedule, dialect
         self.lane = ir.var("lane", schedule.width)
-        self.out = (NativeWriter if dialect.native_vectors else Writer)(dialect, parameters(stage), self.lane)
+        self.out = (NativeMover if dialect.native_vectors else Writer)(dialect, parameters(stage), self.lane)
         self.moves = accesses(stage)
         self.steps = {
             axis: schedule.tiles.get(axis, 1) * (schedule.width if axis is schedule.vector else 1)
@@ -35,7 +36,6 @@ class _Nest:
             if axis is not schedule.held
         }
         self.counts = [ir.ceildiv(axis.extent, step) for axis, step in self.steps.items()]
-        self.total = ir.volume(self.counts)
         self.thread = ir.var("thread", schedule.threads)
         self.teams = schedule.threads // schedule.team
         # Neighbouring threads must touch neighbouring memory: a team's along a row, or else those of other teams.
@@ -43,8 +43,8 @@ class _Nest:
         self.shared: dict[Type, int] = {}
 
     def kernel(self) -> Kernel:
-        with self._points() as (point, is_active, groups):
-            stores = dict.fromkeys(self._tile(point, is_active).mapped(self._resolved).stores)
+        with self._runs() if self.schedule.items else self._points() as (blocks, is_active, groups):
+            stores = dict.fromkeys(self._tile(blocks, is_active).mapped(self._resolved).stores)
             sweeps: dict[tuple[Expr, ...], list[Store]] = {}
             for store in stores:
                 sweeps.setdefault(
@@ -52,43 +52,56 @@ class _Nest:
                 ).append(store)
             for variables, members in sweeps.items():
                 self._store(variables, members)
-        name, tensors = kernel_name(self.stage), [buffer.tensor for buffer in self.out.buffers]
-        source = self._source(name)
+        name, buffers = kernel_name(self.stage), self.out.all_buffers()
+        source, tensors = self._source(name, buffers), [buffer.tensor for buffer in buffers]
         return Kernel(
             name, source, self.stage, tensors, list(self.out.params), groups, self.schedule.threads, str(self.schedule)
         )
 
     @contextmanager
-    def _points(self) -> Iterator[tuple[Expr, Expr, Expr]]:
-        """Gives this thread its point, or its run of points. Yields the point, whether it exists, and the grid."""
-        out, schedule, point = self.out, self.schedule, ir.var("point", self.total)
-        per_group = -(-self.total.hi // schedule.items) if schedule.items else self.teams
-        groups = ir.ceildiv(self.total, per_group)
-        group = ir.var("group", groups)
-        out.bind(group, f"(({INDEX}){self.dialect.group_id})")
+    def _runs(self) -> Iterator[tuple[list[Expr], Expr, Expr]]:
+        """Gives a CPU's thread a run of tiles. Yields a tile's position, whether it exists, and the grid."""
+        items, shared = self.schedule.items, len(self.counts)
+        # The last axes get loops of their own, which spares the divisions, while the others still share out evenly.
+        while shared > 1 and ir.volume(self.counts[: shared - 1]).hi >= EVEN_SHARE * items:
+            shared -= 1
+        total = ir.volume(self.counts[:shared])
+        groups = ir.const(min(items, total.hi))
+        group = self._group(groups)
+        with ExitStack() as loops:
+            run = loops.enter_context(
+                self._loop(total, bounds=(group * total // groups, (group + 1) * total // groups))
+            )
+            position = ir.unravel(run, self.counts[:shared])
+            yield position + [loops.enter_context(self._loop(n)) for n in self.counts[shared:]], ir.TRUE, groups
+
+    @contextmanager
+    def _points(self) -> Iterator[tuple[list[Expr], Expr, Expr]]:
+        """The same for a GPU, where each thread or team has one tile."""
+        out, schedule, total = self.out, self.schedule, ir.volume(self.counts)
+        groups, point = ir.ceildiv(total, self.teams), ir.var("point", total)
         out.bind(self.thread, f"(({INDEX}){self.dialect.thread_id})")
         out.bind(point, "point")
-        if schedule.items:
-            start, end = (
-                out.value(e) for e in (group * per_group, ir.apply("min", (group + 1) * per_group, self.total))
-            )
-            with out.block(f"for ({INDEX} point = {start}; point < {end}; ++point)"):
-                yield point, ir.TRUE, groups
-            return
-        mine = group * per_group + (self.thread // schedule.team if schedule.along_rows else self.thread % self.teams)
-        exists = mine < self.total
+        team = self.thread // schedule.team if schedule.along_rows else self.thread % self.teams
+        mine = self._group(groups) * self.teams + team
+        exists = mine < total
         if schedule.team > 1:  # a spare team must still reach the barriers
-            mine = ir.apply("min", mine, self.total - 1)
+            mine = ir.apply("min", mine, total - 1)
         elif exists is not ir.TRUE:
             out.line(f"if (!{out.value(exists)}) return;")
             exists = ir.TRUE
         out.line(f"{INDEX} point = {out.value(mine)};")
-        yield point, exists, groups
+        yield ir.unravel(point, self.counts), exists, groups
 
-    def _tile(self, point: Expr, is_active: Expr) -> Stage:
+    def _group(self, groups: Expr) -> Expr:
+        group = ir.var("group", groups)
+        self.out.bind(group, f"(({INDEX}){self.dialect.group_id})")
+        return group
+
+    def _tile(self, blocks: Sequence[Expr], is_active: Expr) -> Stage:
         """The stores of every point in this thread's tile. A last tile that would overhang moves back instead."""
         choices = []
-        for (axis, step), block in zip(self.steps.items(), ir.unravel(point, self.counts), strict=True):
+        for (axis, step), block in zip(self.steps.items(), blocks, strict=True):
             is_ragged = ir.alignment(axis.extent) % step
             start = ir.apply("min", block * step, axis.extent - step) if is_ragged else block * step
             lane, unit = (self.lane, self.schedule.width) if axis is self.schedule.vector else (ir.ZERO, 1)
@@ -202,8 +215,7 @@ class _Nest:
             ]
             for store in placed:  # every load comes before any store, so that they are in flight together
                 self.out.value(store.value)
-            for store in placed:
-                self.out.store(store)
+            self.out.store_all(placed)
 
     def _is_spread(self) -> bool:
         """Whether a sweep is dealt out among lanes or threads, rather than run in order by one."""
@@ -276,10 +288,10 @@ class _Nest:
             self.out.bind(index, name)
             yield index
 
-    def _source(self, name: str) -> str:
+    def _source(self, name: str, buffers: Mapping[Buffer, str]) -> str:
         dialect, out = self.dialect, self.out
         declared, opening = [], [dialect.entry] * bool(dialect.entry)
-        for buffer, label in out.buffers.items():
+        for buffer, label in buffers.items():
             const = "" if buffer in self.stage.writes else "const "
             pointer = dialect.pointer.format(type=const + out.storage_name(buffer.data_type))
             if dialect.takes_offsets:

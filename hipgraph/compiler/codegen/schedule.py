@@ -12,6 +12,7 @@ from hipgraph.compiler.passes.contraction import Contraction
 from hipgraph.compiler.target import Target
 
 MOST_HELD = 512  # sums in one thread's array
+WIDEST_STEP = 4  # between lanes that a CPU still picks from whole vectors
 SHORTEST_ROW = 16  # a shorter sweep stays inside one thread
 
 

@@ -91,7 +91,7 @@ class Writer:
 
     def value(self, root: Expr) -> str:
         """The text of `root` in the current lane, after writing the statements that it needs."""
-        for expr in ir.postorder([root], lambda e: e in self._names or e.op in ("load", "register")):
+        for expr in ir.postorder([root], lambda e: e in self._names or self._is_leaf(e)):
             for arg in expr.args:
                 self._leaf(arg)
             self._define(expr)
@@ -119,6 +119,14 @@ class Writer:
     def for_lanes(self, model: Expr, statement: str) -> None:
         self.line(f"EACH_LANE {statement}" if self.is_vector(model) else statement)
 
+    def all_buffers(self) -> dict[Buffer, str]:
+        """With any that the statements added."""
+        return dict(self.buffers)
+
+    def store_all(self, stores: Sequence[Store]) -> None:
+        for store in stores:
+            self.store(store)
+
     def store(self, store: Store) -> None:
         (offset,), data_type = store.position, store.buffer.data_type
         if store.mask is ir.FALSE:
@@ -139,18 +147,23 @@ class Writer:
         """The texts of `exprs`, for each statement that it takes to cover the lanes one at a time."""
         return [[self.value(expr) for expr in exprs]]
 
-    def _leaf(self, expr: Expr) -> None:
+    def _is_leaf(self, expr: Expr) -> bool:
         """Loads and registers choose which of their operands to compute."""
-        if expr in self._names:
+        return expr.op in ("load", "register")
+
+    def _leaf(self, expr: Expr) -> None:
+        if expr in self._names or not self._is_leaf(expr):
             return
         if expr.op == "register":
             lane, slot = expr.args
             name = expr.attr if slot is ir.FALSE else f"{expr.attr}[{self.value(slot)}]"
             self._names[expr] = self._element(name, lane.attr) if lane.is_const and lane is not ir.FALSE else name
-        elif expr.op == "load":
-            mask, offset = expr.args
-            start = self._run(expr.attr, offset, mask)
-            self._names[expr] = self._load_each(expr) if start is None else self._load_run(expr, start)
+        else:
+            self._names[expr] = self._load(expr)
+
+    def _load(self, load: Expr) -> str:
+        start = self._run(load.attr, load.args[1], load.args[0])
+        return self._load_each(load) if start is None else self._load_run(load, start)
 
     def _define(self, expr: Expr) -> None:
         if expr in self._names:
@@ -168,6 +181,8 @@ class Writer:
             a, b = expr.args
             wins = ir.node("lt", Type.BOOL, (a, b) if expr.op == "min" else (b, a))
             chosen = ir.select(wins | ir.is_nan(a), a, b)
+            if b.is_const and b.attr == b.attr:  # one comparison, and on most CPUs one instruction
+                chosen = ir.select(ir.node("le", Type.BOOL, wins.args[::-1]), b, a)
             self.value(chosen)
             self._names[expr] = self._names[chosen]
         else:
@@ -188,6 +203,8 @@ class Writer:
             case "narrow":
                 is_vector = self.is_vector(expr)
                 return self._widened(self._narrowed(args[0], expr.attr, is_vector), expr.attr, is_vector)
+            case "byte_dot":
+                return self._helper("byte_dot", ", ".join(args), self.is_vector(expr))
         template = self.dialect.operations.get((expr.op, expr.args[-1].type)) or OPERATIONS[expr.op]
         return self._operation(expr, template, args)
 
@@ -231,7 +248,7 @@ class Writer:
             texts.append(element if load.args[0] is ir.TRUE else f"({mask} ? {element} : 0)")
         return self._variable(load, self._joined(texts, load.type))
 
-    # The rest is how vectors are held and moved, which NativeWriter replaces.
+    # The rest is how vectors are held and moved, which native vectors replace.
 
     def _declare(self, name: str, type: Type, is_vector: bool) -> None:
         self.line(f"{self.type_name(type)} {name}{f'[{self.width}]' * is_vector};")

@@ -15,6 +15,7 @@ from hipgraph.compiler.ir.algebra import (
     rewrite,
     select,
     substitute,
+    to_bits,
 )
 from hipgraph.compiler.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Type, const, node, postorder, var
 from hipgraph.compiler.ir.index import (
@@ -103,6 +104,7 @@ __all__ = [
     "step_along",
     "substitute",
     "terms",
+    "to_bits",
     "unravel",
     "value_at",
     "var",

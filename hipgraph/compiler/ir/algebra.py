@@ -42,6 +42,10 @@ def apply(op: str, *operands: Operand) -> Expr:
         a, b = args
         if a is b or a.hi < b.lo or b.hi < a.lo:
             return const(a is b, Type.BOOL)
+    if op in ("add", "sub") and not type.is_float and args[1].is_const:
+        a, b = args[0], args[1].attr if op == "add" else -args[1].attr
+        if not b or (a.is_const and abs(a.attr + b) < 2**31):
+            return const(a.attr + b, type) if b else a
     if op in ("mul", "div") and args[1] is const(1, type):
         return args[0]
     return node(op, Type.BOOL if op in ("lt", "le", "eq") else type, args)

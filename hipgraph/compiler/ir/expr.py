@@ -56,6 +56,7 @@ class Expr:
     mod         dividend, divisor    the quotient, if the divisor is a constant
     bounded     an integer value     the extent that it is known to lie in, as an index
     narrow      a value              the DataType that it is rounded or wrapped to
+    byte_dot    a, b, c              None; c plus the products of a's four unsigned bytes with b's four signed ones
     any other   its operands         None
     """
 

@@ -52,6 +52,8 @@ def picks(reduction: Expr) -> State:
 
 
 def _add(a: State, b: State) -> State:
+    if b[0].op == "byte_dot":
+        return (apply("byte_dot", *b[0].args[:2], a[0] + b[0].args[2]),)
     is_product = b[0].op == "mul" and b[0].type.is_float
     return (apply("fma", *b[0].args, a[0]) if is_product else a[0] + b[0],)
 

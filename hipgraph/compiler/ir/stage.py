@@ -21,6 +21,7 @@ class Buffer:
     tensor: TensorInfo  # its largest form, and what steps declare
     is_external: bool = False  # someone outside the part reads it
     is_pinned: bool = False  # it exists for its layout, so it must not be inlined
+    is_read_as_words: bool = False  # in a flat stage: its bytes are loaded four at a time, as int32
 
     @classmethod
     def temporary(cls, dims: Sequence[Expr], data_type: DataType, order: Sequence[int] | None = None) -> "Buffer":
@@ -30,7 +31,7 @@ class Buffer:
 
     @property
     def data_type(self) -> DataType:
-        return self.tensor.data_type
+        return DataType.INT32 if self.is_read_as_words else self.tensor.data_type
 
     @property
     def data(self) -> NDArray[Any] | None:
@@ -38,7 +39,14 @@ class Buffer:
 
     @property
     def size(self) -> int:
-        return math.prod(self.tensor.dim)
+        return math.prod(self.tensor.dim) // (4 if self.is_read_as_words else 1)
+
+    @property
+    def span(self) -> Expr:
+        """The elements from its lowest address to its highest, at the dims of this call."""
+        sizes = zip(self.dims, self.strides, self.tensor.stride, strict=True)
+        span = sum(((dim - 1) * (stride if largest >= 0 else -stride) for dim, stride, largest in sizes), const(1))
+        return span // 4 if self.is_read_as_words else span
 
     @property
     def order(self) -> tuple[int, ...]:

@@ -9,6 +9,7 @@ from hipgraph.compiler.lowering import (
     matmul,
     movement,
     pointwise,
+    quantization,
     reduction,
     resample,
 )
@@ -26,6 +27,7 @@ __all__ = [
     "matmul",
     "movement",
     "pointwise",
+    "quantization",
     "reduction",
     "resample",
 ]

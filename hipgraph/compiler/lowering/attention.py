@@ -10,6 +10,7 @@ from hipgraph.compiler.ir import Buffer, Expr, Store, Type, apply, select
 from hipgraph.compiler.lowering import operands
 from hipgraph.compiler.lowering.attention_operands import key_count, length, row_element, row_store
 from hipgraph.compiler.lowering.context import Lowering, axes, broadcast, lowers
+from hipgraph.compiler.lowering.operands import Factor
 
 MATRIX_DEPTH = 256  # the deepest head whose sums fit a matrix kernel's registers
 FEW_QUERIES = 8  # up to this many cannot fill vector lanes, and their scores are few enough to store
@@ -62,18 +63,18 @@ class _Attention:
         own_head = h // (self.heads // self.at.dims(port)[1])
         if self.uses_matrix_units or self.queries.hi <= FEW_QUERIES:
             return ir.cast(self.original(port, b, own_head, row, column), self.at.type)
-        return ir.cast(self._copy(port, is_swept).load([b, own_head, row, column]), self.at.type)
+        return ir.cast(self._copy(port, is_swept).at([b, own_head, row, column]).stored, self.at.type)
 
     def original(self, port: str, b: Expr, head: Expr, row: Expr, column: Expr) -> Expr:
         exists = self.has_query(b, row) if _OWNERS[port] == "q" else self.has_key(b, row)
         return row_element(self.at, port, [b, head, row, column], exists)
 
-    def _make_copy(self, port: str, is_swept: bool) -> Buffer:
+    def _make_copy(self, port: str, is_swept: bool) -> Factor:
         _, heads, _, depth = self.at.dims(port)
         b, head, column = axes("a", [self.batch, heads, depth])
         row = self.sweep("a3", self.queries if _OWNERS[port] == "q" else self.keys)
-        value = self.original(port, b, head, row, column)
-        return operands.copied(self.at, port, value, [b, head, row, column], (0, 1, 2, 3) if is_swept else (0, 1, 3, 2))
+        value = Factor.of(self.at, port, self.original(port, b, head, row, column))
+        return operands.copied(self.at, value, [b, head, row, column], (0, 1, 2, 3) if is_swept else (0, 1, 3, 2))
 
     def dot(self, ports: Sequence[str], b: Expr, h: Expr, i: Expr, j: Expr, sweeps_keys: bool) -> Expr:
         """The product of a query-side row with a key-side row."""
@@ -197,7 +198,7 @@ class _Gradients(_Attention):
         b, h = axes("a", [self.batch, self.heads])
         i, column = self.sweep("a2", self.queries), ir.var("r0", at.dims("o")[3])
         overlap = operands.sum_of_products(
-            at, [column], *(self.original(port, b, h, i, column) for port in ("do", "o"))
+            at, [column], *(Factor.of(at, port, self.original(port, b, h, i, column)) for port in ("do", "o"))
         )
         stats = ir.cast(self.original("stats", b, h, i, ir.ZERO), at.type)
         if "dropout_scale_inv" in at.node.inputs:

@@ -8,7 +8,7 @@ from hipgraph import ops
 from hipgraph.compiler import ir
 from hipgraph.compiler.ir import Expr, Type, apply, select, small_types
 from hipgraph.compiler.lowering.context import Lowering, axes, lowers
-from hipgraph.compiler.lowering.pointwise import nearest_even
+from hipgraph.compiler.lowering.quantization import nearest_even
 from hipgraph.plugin import DataType
 
 

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from hipgraph.compiler import ir
 from hipgraph.compiler.ir import Buffer, Expr, Stage, Store, Type
+from hipgraph.compiler.lowering.codes import Codes
 from hipgraph.compiler.target import Target
 from hipgraph.ops import Op
 from hipgraph.plugin import DataType, GraphView, NodeInfo, Size, TensorInfo, layout
@@ -57,6 +58,8 @@ class Lowering:
         self.part, self.target = part, target
         self.stages: list[Stage] = []
         self.window_indices: dict[TensorInfo, Buffer] = {}  # a pool's index in the cheapest form, by its real index
+        self.codes: dict[TensorInfo, Codes] = {}  # of the real tensors that have them
+        self.tables: dict[object, Buffer] = {}  # of scales and zero points, by their contents
         self._buffers: dict[TensorInfo, Buffer] = {}
         self._outputs = set(part.outputs)
 
@@ -141,6 +144,12 @@ class Lowering:
         buffer.is_pinned = is_pinned
         self.emit(variables, Store(buffer, tuple(variables), ir.convert(value, data_type)))
         return buffer
+
+    def keep_codes(self, port: str, codes: Codes) -> None:
+        """Lets the readers of an output take its codes, unless its type must round what they stand for."""
+        tensor = self.node.outputs[port]
+        if tensor.data_type.is_float and tensor.data_type.itemsize >= (2 if tensor.is_virtual else 4):
+            self.codes[tensor] = codes
 
     def inherited_order(self, result: TensorInfo) -> Sequence[int]:
         peers = [self.buffer(port) for port, t in self.node.inputs.items() if len(t.dim) == len(result.dim)]

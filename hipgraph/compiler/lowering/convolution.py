@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from hipgraph import ops
 from hipgraph.compiler import ir
-from hipgraph.compiler.ir import Buffer, Expr
+from hipgraph.compiler.ir import Expr
 from hipgraph.compiler.lowering import operands
 from hipgraph.compiler.lowering.context import Lowering, axes, inside, lowers
+from hipgraph.compiler.lowering.operands import QUAD, Factor
 from hipgraph.compiler.passes.contraction import DENSE_COLUMNS
 from hipgraph.plugin import layout
 
+SHORTEST_RUN = 16  # channels
 Convolution = ops.ConvolutionFwd | ops.ConvolutionBwd | ops.ConvolutionWrw
 
 
@@ -21,22 +24,30 @@ def forward(at: Lowering, op: ops.ConvolutionFwd) -> None:
     image, group, *pixel = axes("a", [dims[0], groups, *dims[2:]])
     plan = _Filtering(at, "x", filters // groups, width, window)
     *taps, channel = reduced = axes("r", [*window, width])
+    feature, overhang = group * (filters // groups) + plan.column, (op.pre_padding, op.post_padding)
+    lead = [image, group * width + channel]
+    x, w = operands.factors(
+        at,
+        reduced,
+        plan.uses_matrix_units,
+        x=[*lead, *_cell(op, pixel, taps)],
+        w=[feature, channel, *_flipped(op, window, taps)],
+    )
 
-    # Matrix units want runs of 16 bytes. With few channels, a padded row of the window makes one long run.
-    run = 16 // at.node.inputs["x"].data_type.itemsize
-    merges_row = plan.uses_matrix_units and groups is ir.ONE and op.dilation[-1] == 1
-    if merges_row := merges_row and width.is_const and width.hi % run != 0:
-        padded_width = ir.const(min(1 << (width.hi - 1).bit_length(), -(-width.hi // run) * run))
-        reduced = axes("r", [*window[:-1], window[-1] * padded_width])
-        taps, channel = [*reduced[:-1], reduced[-1] // padded_width], reduced[-1] % padded_width
-    cell = _cell(op, pixel, taps)
-    if merges_row:
-        x = _padded(at, "x", [image, channel], cell, (op.pre_padding, op.post_padding), padded_width, run)
+    # Matrix units want runs of 16 bytes, and dot instructions of four. Odd channels are padded in a copy.
+    merges_row = plan.uses_matrix_units and op.dilation[-1] == 1
+    run = 16 // (2 if x.zero else x.data_type.itemsize) if merges_row else QUAD if plan.takes_quads(x) else 1
+    if groups is ir.ONE and width.is_const and width.hi % run:
+        channels = ir.const(-(-width.hi // run) * run)
+        *taps, channel = reduced = axes("r", [*window, channels])
+        if merges_row:  # with few channels, a row of the window makes one long run
+            channels = ir.const(min(1 << (width.hi - 1).bit_length(), channels.hi))
+            reduced = axes("r", [*window[:-1], window[-1] * channels])
+            taps, channel = [*reduced[:-1], reduced[-1] // channels], reduced[-1] % channels
+        x = _padded(at, "x", x, [image, channel], _cell(op, pixel, taps), overhang, channels, run)
+        w = w.at([feature, channel, *_flipped(op, window, taps)], channel < width)
     else:
-        x = plan.image([image, group * width + channel], cell, (op.pre_padding, op.post_padding), channel)
-
-    feature = group * (filters // groups) + plan.column
-    w = at.stored("w", [feature, channel, *_flipped(op, window, taps)], channel < width)
+        x = plan.image(x, lead, _cell(op, pixel, taps), overhang, channel)
     plan.emit("y", [image, feature, *pixel], [image, *pixel], [group], reduced, x, w)
 
 
@@ -63,9 +74,11 @@ def data_gradient(at: Lowering, op: ops.ConvolutionBwd) -> None:
         [max(0, -c.lo) for c in cell],
         [max(0, c.hi + 1 - d.lo) for c, d in zip(cell, at.dims("dy")[2:], strict=True)],
     )
-    dy = ir.guarded([plan.image([image, feature], cell, overhang, filter)], is_tap)[0]
-    in_window = ir.every(tap < extent for tap, extent in zip(taps, window, strict=True))
-    w = at.stored("w", [feature, plan.column, *_flipped(op, window, taps)], in_window)
+    tap = [feature, plan.column, *_flipped(op, window, taps)]
+    dy, w = operands.factors(at, reduced, plan.uses_matrix_units, dy=[image, feature, *cell], w=tap)
+    dy = plan.image(dy, [image, feature], cell, overhang, filter)
+    dy = replace(dy, stored=ir.guarded([dy.stored], is_tap)[0])
+    w = w.at(tap, ir.every(tap < extent for tap, extent in zip(taps, window, strict=True)))
     position = [image, group * width + plan.column, *pixel]
     plan.emit("dx", position, [image, *blocks], [group, *phases], reduced, dy, w, inside(pixel, dims[2:]))
 
@@ -80,10 +93,11 @@ def weight_gradient(at: Lowering, op: ops.ConvolutionWrw) -> None:
     image, *pixel = ir.unravel(reduced[0], [batch, *plane]) if at.target.is_gpu else reduced
     cell, feature = _cell(op, pixel, taps), group * (filters // groups) + filter
     is_real = inside(cell, at.dims("x")[2:]) if any(op.pre_padding + op.post_padding) else ir.TRUE
-    x = at.stored("x", [image, group * width + channel, *cell], is_real)
-    dy = at.stored("dy", [image, feature, *pixel])
+    source, sample = [image, group * width + channel, *cell], [image, feature, *pixel]
+    x, dy = Factor.of(at, "x", at.stored("x", source)), Factor.of(at, "dy", at.stored("dy", sample))
     if min(width.hi * ir.volume(window).hi, (filters // groups).hi) >= DENSE_COLUMNS:
         x, dy = _channels_last(at, "x", x, channel), _channels_last(at, "dy", dy, filter)
+    x, dy = x.at(source, is_real), dy.at(sample)
     position = [feature, channel, *_flipped(op, window, taps)]
     store = at.store("dw", position, operands.sum_of_products(at, reduced, x, dy), order=at.buffer("x").order)
     at.emit(outer, store, is_contraction=True)
@@ -99,13 +113,21 @@ class _Filtering:
         self.is_dense = columns.hi * taps >= operands.REUSE_WORTH_A_COPY and columns.hi >= DENSE_COLUMNS
         self.panel, self.in_panel, self.column = operands.panels(at, columns, self.uses_matrix_units)
 
-    def image(self, lead: list[Expr], cell: list[Expr], overhang: Sequence[Sequence[int]], channel: Expr) -> Expr:
+    def takes_quads(self, image: Factor) -> bool:
+        return self.is_dense and operands.takes_quads(self.at, image, self.columns)
+
+    def image(
+        self, image: Factor, lead: list[Expr], cell: list[Expr], overhang: Sequence[Sequence[int]], channel: Expr
+    ) -> Factor:
         """The image at `cell`, which may hang over its edges by so much before and after."""
-        at, hangs_over = self.at, any(map(any, overhang))
-        if hangs_over and self.is_dense and not at.target.is_gpu:
-            return _padded(at, self.port, lead, cell, overhang, at.dims(self.port)[1], 1)
-        value = at.stored(self.port, [*lead, *cell], inside(cell, at.dims(self.port)[2:]) if hangs_over else ir.TRUE)
-        return _channels_last(at, self.port, value, channel) if self.uses_matrix_units and self.is_dense else value
+        at, dims, hangs_over = self.at, self.at.dims(self.port), any(map(any, overhang))
+        # A CPU tests the edges once for each tap, which costs nothing if a long run of ready numbers follows.
+        has_runs = channel.hi + 1 >= SHORTEST_RUN and image.step(channel) == 1 and image.data_type.itemsize != 2
+        if hangs_over and self.is_dense and not at.target.is_gpu and not has_runs:
+            return _padded(at, self.port, image, lead, cell, overhang, dims[1], 1)
+        if (self.uses_matrix_units and self.is_dense) or self.takes_quads(image):
+            image = _channels_last(at, self.port, image, channel)
+        return image.at([*lead, *cell], inside(cell, dims[2:]) if hangs_over else ir.TRUE)
 
     def emit(
         self,
@@ -114,8 +136,8 @@ class _Filtering:
         rows: list[Expr],
         batch: list[Expr],
         reduced: list[Expr],
-        image: Expr,
-        weight: Expr,
+        image: Factor,
+        weight: Factor,
         mask: Expr = ir.TRUE,
     ) -> None:
         at = self.at
@@ -123,7 +145,9 @@ class _Filtering:
             order = [*batch, self.in_panel, *reduced]
         else:
             order = [*batch, self.panel, *reduced, self.in_panel] if self.columns.hi > 1 else [*reduced, *batch[::-1]]
-        total = operands.sum_of_products(at, reduced, image, operands.packed(at, "w", weight, order, ir.points(rows)))
+        quads_of = reduced[-1] if self.takes_quads(image) and operands.is_in_quads(image, reduced[-1]) else None
+        weight = operands.packed(at, weight, order, ir.points(rows), quads_of)
+        total = operands.sum_of_products(at, reduced, image, weight)
         result_order = layout.channels_last_order(len(position)) if self.is_dense else at.buffer(self.port).order
         store = at.store(port, position, total, mask=mask, order=result_order)
         at.emit([*rows, *batch, self.panel, self.in_panel], store, is_contraction=True)
@@ -140,31 +164,32 @@ def _flipped(op: Convolution, window: Sequence[Expr], taps: Sequence[Expr]) -> S
     return [extent - 1 - tap for extent, tap in zip(window, taps, strict=True)]
 
 
-def _channels_last(at: Lowering, port: str, value: Expr, channel: Expr) -> Expr:
-    """The same load, from a copy if the channels are not adjacent."""
-    if operands.step_of(value, channel) <= 1:
-        return value
+def _channels_last(at: Lowering, port: str, image: Factor, channel: Expr) -> Factor:
+    """The image, or a copy if its channels are not adjacent."""
+    if image.step(channel) <= 1:
+        return image
     position = axes("a", at.dims(port))
-    copy = operands.copied(at, port, at.stored(port, position), position, layout.channels_last_order(len(position)))
-    return copy.load(value.args[1:], value.args[0])
+    order = layout.channels_last_order(len(position))
+    return operands.copied(at, image.at(position), position, order)
 
 
 def _padded(
     at: Lowering,
     port: str,
+    source: Factor,
     lead: list[Expr],
     cell: list[Expr],
     overhang: Sequence[Sequence[int]],
     channels: Expr,
     row_multiple: int,
-) -> Expr:
-    """A load from a channels-last copy of the image that has its zeros written out and its rows aligned."""
+) -> Factor:
+    """An element of a channels-last copy of the image that has its zeros written out and its rows aligned."""
     (batch, real_channels, *plane), (before, after) = at.dims(port), overhang
     extents = [d + a + b for d, a, b in zip(plane, before, after, strict=True)]
     pixels = row_multiple // math.gcd(row_multiple, channels.hi)
     extents[-1] = ir.ceildiv(extents[-1], pixels) * pixels
     position = image, channel, *place = axes("a", [batch, channels, *extents])
-    source = [p - padding for p, padding in zip(place, before, strict=True)]
-    value = at.stored(port, [image, channel, *source], inside([channel, *source], [real_channels, *plane]))
-    copy: Buffer = operands.copied(at, port, value, position, layout.channels_last_order(len(position)))
-    return copy.load([*lead, *(p + padding for p, padding in zip(cell, before, strict=True))])
+    real = [p - padding for p, padding in zip(place, before, strict=True)]
+    value = source.at([image, channel, *real], inside([channel, *real], [real_channels, *plane]))
+    copy = operands.copied(at, value, position, layout.channels_last_order(len(position)))
+    return copy.at([*lead, *(p + padding for p, padding in zip(cell, before, strict=True))])

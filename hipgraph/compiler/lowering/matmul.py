@@ -1,10 +1,13 @@
 """Matrix products, plain and grouped by expert."""
 
+from dataclasses import replace
+
 from hipgraph import ops
 from hipgraph.compiler import ir
 from hipgraph.compiler.ir import Buffer, Expr, Store, Type, Writes
 from hipgraph.compiler.lowering import operands
 from hipgraph.compiler.lowering.context import Lowering, axes, broadcast, checked_index, clamped_index, lowers
+from hipgraph.compiler.lowering.operands import Factor
 from hipgraph.plugin import DataType
 
 
@@ -15,10 +18,12 @@ def matmul(at: Lowering, op: ops.Matmul) -> None:
     uses_matrix_units = operands.on_matrix_units(at, dims[-1].hi, depth.hi + 1)
     panel, in_panel, column = operands.panels(at, dims[-1], uses_matrix_units)
     left, right = (broadcast(batch, dims[:-2], at.dims(port)[:-2]) for port in "ab")
-    a, b = at.stored("a", [*left, row, depth]), at.stored("b", [*right, depth, column])
-    if not uses_matrix_units and dims[-2].hi > 1:
-        b = operands.packed(at, "b", b, [*batch, panel, depth, in_panel], dims[-2].hi)
-    store = at.store("c", [*batch, row, column], operands.sum_of_products(at, [depth], a, b), order=range(len(dims)))
+    a, b = operands.factors(at, [depth], uses_matrix_units, a=[*left, row, depth], b=[*right, depth, column])
+    in_quads = operands.takes_quads(at, a, dims[-1]) and operands.is_in_quads(a, depth)
+    if in_quads or (not uses_matrix_units and dims[-2].hi > 1):
+        b = operands.packed(at, b, [*batch, panel, depth, in_panel], dims[-2].hi, quads_of=depth if in_quads else None)
+    total = operands.sum_of_products(at, [depth], a, b)
+    store = at.store("c", [*batch, row, column], total, order=range(len(dims)))
     at.emit([*batch, row, panel, in_panel], store, is_contraction=True)
 
 
@@ -56,11 +61,12 @@ def grouped_matmul(at: Lowering, op: ops.MoeGroupedMatmul) -> None:
 
     expert = ir.var("expert", experts)
     panel, in_panel, column = operands.panels(at, width, uses_matrix_units)
-    weight = at.stored("weight", [expert, depth, column])
+    weight = Factor.of(at, "weight", at.stored("weight", [expert, depth, column]))
     if not uses_matrix_units:
-        weight = operands.packed(at, "weight", weight, [expert, panel, depth, in_panel], rows.hi // experts.hi)
-    (weight,) = ir.substitute([weight], {} if expert.is_const else {expert: group % experts})
-    total = operands.sum_of_products(at, [depth], at.stored("token", [zero, source, depth], is_row & is_token), weight)
+        weight = operands.packed(at, weight, [expert, panel, depth, in_panel], rows.hi // experts.hi)
+    (chosen,) = ir.substitute([weight.stored], {} if expert.is_const else {expert: group % experts})
+    token = Factor.of(at, "token", at.stored("token", [zero, source, depth], is_row & is_token))
+    total = operands.sum_of_products(at, [depth], token, replace(weight, stored=chosen))
     store = at.store("output", [zero, target, column], ir.select(is_token, total, 0), mask=is_written)
     at.emit([band, in_band, panel, in_panel], store._replace(writes=Writes.SOME), is_contraction=True)
 
@@ -79,7 +85,8 @@ def grouped_weight_gradient(at: Lowering, op: ops.MoeGroupedMatmulBwd) -> None:
     (row,), start_of = axes("r", at.dims("token")[1:2]), _Starts(at, at.dims("token")[1])
     is_own = (row >= start_of(expert)) & (row < start_of(expert + 1))
     token, doutput = (
-        at.stored(port, [ir.ZERO, row, c], is_own) for port, c in (("token", feature), ("doutput", column))
+        Factor.of(at, port, at.stored(port, [ir.ZERO, row, c], is_own))
+        for port, c in (("token", feature), ("doutput", column))
     )
     store = at.store("dweight", position, operands.sum_of_products(at, [row], doutput, token), order=(0, 2, 1))
     at.emit(position, store, is_contraction=True)

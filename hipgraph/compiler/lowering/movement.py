@@ -1,5 +1,7 @@
 """Views and gather. Each is only an index map, so fusion usually makes it vanish."""
 
+from collections.abc import Sequence
+
 from hipgraph import ops
 from hipgraph.compiler import ir
 from hipgraph.compiler.ir import Expr, Type
@@ -10,7 +12,13 @@ from hipgraph.compiler.lowering.context import Lowering, axes, checked_index, lo
 def reshape(at: Lowering, op: ops.Reshape) -> None:
     position = axes("a", at.dims("y"))
     source = _same_element(position, at.dims("y"), at.dims("x"))
-    at.emit(position, at.store("y", position, at.stored("x", source), order=range(len(position))))
+    _view(at, position, source, range(len(position)))
+
+
+def _view(at: Lowering, position: list[Expr], source: list[Expr], order: Sequence[int]) -> None:
+    at.emit(position, at.store("y", position, at.stored("x", source), order=order))
+    if codes := at.codes.get(at.tensor("x")):
+        at.keep_codes("y", codes.at(source)._replace(position=position))
 
 
 def _same_element(position: list[Expr], dims: tuple[Expr, ...], source: tuple[Expr, ...]) -> list[Expr]:
@@ -25,8 +33,7 @@ def _same_element(position: list[Expr], dims: tuple[Expr, ...], source: tuple[Ex
 def transpose(at: Lowering, op: ops.Transpose) -> None:
     position = axes("a", at.dims("y"))
     source = [position[op.permutation.index(axis)] for axis in range(len(position))]
-    order = [op.permutation.index(axis) for axis in at.buffer("x").order]
-    at.emit(position, at.store("y", position, at.stored("x", source), order=order))
+    _view(at, position, source, [op.permutation.index(axis) for axis in at.buffer("x").order])
 
 
 @lowers(ops.Gather)

@@ -1,15 +1,12 @@
-"""Pointwise ops and quantization."""
+"""Pointwise ops."""
 
 import math
-from collections.abc import Callable, Sequence
-
-import numpy as np
+from collections.abc import Callable
 
 from hipgraph import ops
 from hipgraph.compiler import ir
-from hipgraph.compiler.ir import Buffer, Expr, Type, apply, select
+from hipgraph.compiler.ir import Expr, Type, apply, select
 from hipgraph.compiler.lowering.context import Lowering, axes, broadcast, lowers
-from hipgraph.plugin import DataType, TensorInfo
 
 Mode = ops.PointwiseMode
 _CUBIC, _ROOT_2_OVER_PI = 0.044715, math.sqrt(2 / math.pi)
@@ -144,30 +141,3 @@ def pointwise(at: Lowering, op: ops.Pointwise) -> None:
     else:
         value = _with_settings(op, values[0], values[-1])
     at.emit(position, at.store("out_0", position, value, rounds=op.mode is Mode.IDENTITY))
-
-
-@lowers(ops.Quantize, ops.Dequantize)
-def affine(at: Lowering, op: ops.Quantize | ops.Dequantize) -> None:
-    position, q = axes("a", at.dims("x")), op.quantization
-    channel = ir.ZERO if q.axis is None else position[q.axis]
-    scale = ir.cast(_table(q.scale, DataType.FLOAT, channel), at.type)
-    zero = ir.cast(_table(q.zero_point, DataType.INT32, channel), at.type)
-    x = at.read("x", position)
-    value = (x - zero) * scale
-    if isinstance(op, ops.Quantize):
-        value = select(ir.is_nan(x), 0, nearest_even(x / scale)) + zero
-    at.emit(position, at.store("y", position, value))
-
-
-def nearest_even(x: Expr) -> Expr:
-    """Adding a number with no fraction bits rounds x. Not every kernel language has rint."""
-    whole = ir.const(2.0 ** (23 if x.type is Type.F32 else 52), x.type)
-    shift = select(x < 0, -whole, whole)
-    return select(apply("abs", x) < whole, x + shift - shift, x)
-
-
-def _table(values: Sequence[float], data_type: DataType, channel: Expr) -> Expr:
-    if len(set(values)) == 1:
-        return ir.const(values[0], Type.of(data_type))
-    tensor = TensorInfo((len(values),), (1,), data_type, data=np.array(values, data_type.numpy))
-    return Buffer((ir.const(len(values)),), (ir.ONE,), tensor).load([channel])

@@ -10,6 +10,7 @@ from hipgraph import ops
 from hipgraph.compiler import ir
 from hipgraph.compiler.ir import Buffer, Expr, Store, Type, Writes
 from hipgraph.compiler.lowering.context import Lowering, axes, checked_index, inside, lowers
+from hipgraph.compiler.lowering.quantization import Choice, choosing
 from hipgraph.plugin import DataType
 
 UNROLLED_WINDOWS = 9  # that overlap on one cell
@@ -29,24 +30,25 @@ def _extents(op: Windowed) -> list[Expr]:
 def pool(at: Lowering, op: ops.ResampleFwd) -> None:
     position, taps, plane = axes("a", at.dims("y")), axes("r", op.window), at.dims("x")[2:]
     cell = _cell(op, position[2:], taps)
-    is_real = inside(cell, plane)
-    x = at.read("x", [*position[:2], *cell], is_real)
+    source, is_real = [*position[:2], *cell], inside(cell, plane)
     if op.resample_mode is not ops.ResampleMode.MAXPOOL:
-        at.emit(position, at.store("y", position, ir.SUM.over(taps, x)[0] / _divisor(at, op, position[2:], plane)))
+        (total,) = ir.SUM.over(taps, at.read("x", source, is_real))
+        at.emit(position, at.store("y", position, total / _divisor(at, op, position[2:], plane)))
         return
     competes = ir.TRUE if op.padding_mode is ops.PaddingMode.ZERO_PAD else is_real
-    stores = []
-    if "index" in at.node.outputs:
-        tap = ir.cast(ir.ravel(taps, _extents(op)), Type.I32)
-        peak, winner = ir.FIRST_MAX.over(taps, *ir.FIRST_MAX.where(competes, (x, tap)))
-        stores = _index_stores(at, op, position, ir.select(winner.equals(ir.NOWHERE), 0, winner))
-    else:
-        (peak,) = ir.MAX.over(taps, *ir.MAX.where(competes, (x,)))
-    if competes is not ir.TRUE:
-        starts = _cell(op, position[2:], [ir.ZERO] * len(taps))
-        has_cells = ir.every((s > -w) & (s < d) for s, w, d in zip(starts, op.window, plane, strict=True))
-        peak = ir.select(has_cells, peak, _lowest_finite(at))
-    at.emit(position, at.store("y", position, peak), *stores)
+    starts = _cell(op, position[2:], [ir.ZERO] * len(taps))
+    has_cells = ir.every((s > -w) & (s < d) for s, w, d in zip(starts, op.window, plane, strict=True))
+    has_cells = ir.TRUE if competes is ir.TRUE else has_cells
+    with choosing(at, keeps_values=has_cells is ir.TRUE) as choice:
+        x, stores = choice.read(source, is_real) if choice.codes else at.read("x", source, is_real), []
+        if "index" in at.node.outputs:
+            tap = ir.cast(ir.ravel(taps, _extents(op)), Type.I32)
+            peak, winner = ir.FIRST_MAX.over(taps, *ir.FIRST_MAX.where(competes, (x, tap)))
+            stores = _index_stores(at, op, position, ir.select(winner.equals(ir.NOWHERE), 0, winner))
+        else:
+            (peak,) = ir.MAX.over(taps, *ir.MAX.where(competes, (x,)))
+        peak = peak if has_cells is ir.TRUE else ir.select(has_cells, peak, _lowest_finite(at))
+        at.emit(position, choice.store(position, peak), *stores)
 
 
 def _divisor(
@@ -85,7 +87,7 @@ class _Blocks:
     """The input side of a pool, in stride-sized blocks. A point writes one from the few windows that reach it."""
 
     def __init__(self, at: Lowering, op: Windowed, pooled: str, result: str) -> None:
-        self.at, self.op, self.pooled, self.result = at, op, pooled, result
+        self.at, self.op, self.pooled = at, op, pooled
         self.plane = at.dims(result)[2:]
         counts = [ir.ceildiv(d + p, s) for d, p, s in zip(self.plane, op.pre_padding, op.stride, strict=True)]
         self.outer, self.offset = axes("a", [*at.dims(result)[:2], *counts]), axes("j", op.stride)
@@ -109,13 +111,14 @@ class _Blocks:
         )
         return exists & inside(tap, extents) & chosen.equals(ir.cast(mine, chosen.type))
 
-    def emit(self, value: Expr, is_swept: bool) -> None:
+    @property
+    def target(self) -> tuple[list[Expr], Expr]:
+        """The cell's position in the result, and whether it has one."""
+        return [*self.outer[:2], *self.cell], inside(self.cell, self.plane)
+
+    def emit(self, store: Store, is_swept: bool) -> None:
         """A sweep over the windows depends on the cell, so then each cell is a point of its own."""
-        at, order = self.at, self.at.buffer(self.pooled).order
-        store = at.store(
-            self.result, [*self.outer[:2], *self.cell], value, mask=inside(self.cell, self.plane), order=order
-        )
-        at.emit(self.outer + self.offset * is_swept, store, inner=self.offset * (not is_swept))
+        self.at.emit(self.outer + self.offset * is_swept, store, inner=self.offset * (not is_swept))
 
 
 def _window_index(at: Lowering, op: ops.MaxUnpool | ops.ResampleBwd, counted_in: Sequence[Expr]) -> Buffer | None:
@@ -147,35 +150,40 @@ def pool_gradient(at: Lowering, op: ops.ResampleBwd) -> None:
         return ir.select(blocks.hits(back, index, is_flat=local is None), dy, 0)
 
     count = ir.volume(blocks.reach).hi
-    if count > UNROLLED_WINDOWS:
+    if is_swept := count > UNROLLED_WINDOWS:
         back = axes("r", blocks.reach)
-        blocks.emit(ir.SUM.over(back, share(back))[0], is_swept=True)
+        (total,) = ir.SUM.over(back, share(back))
     else:
         first, *rest = (share(ir.unravel(ir.const(number), blocks.reach)) for number in range(count))
-        blocks.emit(sum(rest, first), is_swept=False)
+        total = sum(rest, first)
+    position, exists = blocks.target
+    blocks.emit(at.store("dx", position, total, mask=exists, order=at.buffer("dy").order), is_swept)
 
 
 @lowers(ops.MaxUnpool)
 def unpool(at: Lowering, op: ops.MaxUnpool) -> None:
     counted_in = tuple(map(ir.const, op.index_plane)) if op.index_plane else at.dims("y")[2:]
     index = _window_index(at, op, counted_in)
-    if index is None:
-        _scatter_unpool(at, counted_in)
-        return
-    blocks = _Blocks(at, op, "x", "y")
-    back = axes("r", blocks.reach)
-    if not ir.loops(back):
-        blocks.emit(ir.select(blocks.hits(back, index), at.stored("x", *blocks.source(back)), 0), is_swept=False)
-        return
-    # The last source is the one that lies fewest windows back.
-    (nearest,) = ir.MIN.over(
-        back, *ir.MIN.where(blocks.hits(back, index), [ir.cast(ir.ravel(back, blocks.reach), Type.I32)])
-    )
-    steps, is_hit = checked_index(nearest, ir.volume(blocks.reach))
-    blocks.emit(at.stored("x", blocks.source(ir.unravel(steps, blocks.reach))[0], is_hit), is_swept=True)
+    with choosing(at) as choice:
+        if index is None:
+            _scatter_unpool(at, choice, counted_in)
+        else:
+            _gather_unpool(_Blocks(at, op, "x", "y"), choice, index)
 
 
-def _scatter_unpool(at: Lowering, counted_in: Sequence[Expr]) -> None:
+def _gather_unpool(blocks: _Blocks, choice: Choice, index: Buffer) -> None:
+    back, (position, exists) = axes("r", blocks.reach), blocks.target
+    hits = blocks.hits(back, index)
+    if is_swept := bool(ir.loops(back)):  # the last source is the one that lies fewest windows back
+        (nearest,) = ir.MIN.over(back, *ir.MIN.where(hits, [ir.cast(ir.ravel(back, blocks.reach), Type.I32)]))
+        steps, is_hit = checked_index(nearest, ir.volume(blocks.reach))
+        value = choice.read(blocks.source(ir.unravel(steps, blocks.reach))[0], is_hit)
+    else:
+        value = choice.kept(hits, choice.read(*blocks.source(back)), position)
+    blocks.emit(choice.store(position, value, exists), is_swept)
+
+
+def _scatter_unpool(at: Lowering, choice: Choice, counted_in: Sequence[Expr]) -> None:
     """A flat index may name any cell. Each cell first learns its last source, which is the same on every run."""
     sources, plane = at.dims("x")[2:], at.dims("y")[2:]
     position, source = axes("a", at.dims("y")), axes("a", at.dims("x"))
@@ -184,5 +192,4 @@ def _scatter_unpool(at: Lowering, counted_in: Sequence[Expr]) -> None:
     cell, number = ir.unravel(flat, counted_in), ir.cast(ir.ravel(source[2:], sources), Type.I32)
     at.emit(source, Store(winners, (*source[:2], *cell), number, is_valid & inside(cell, plane), Writes.LARGEST))
     last, is_hit = checked_index(winners.load(position), ir.volume(sources))
-    value = at.stored("x", [*position[:2], *ir.unravel(last, sources)], is_hit)
-    at.emit(position, at.store("y", position, value, order=winners.order))
+    at.emit(position, choice.store(position, choice.read([*position[:2], *ir.unravel(last, sources)], is_hit)))

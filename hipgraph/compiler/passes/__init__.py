@@ -1,1 +1,1 @@
-"""Rewrites of a list of stages, in the order that `compiler.kernels_for` runs them."""
+"""Rewrites of a list of stages, in the order that `compiler.fused_stages` runs them."""

@@ -24,12 +24,15 @@ class Contraction:
 
     @classmethod
     def of(cls, stage: Stage) -> "Contraction | None":
-        if not stage.is_contraction or len(stage.reductions) != 1 or stage.reductions[0].args[0].op != "mul":
+        """Beside the product, a stage of integers may sum the left side alone, for the right one's zero point."""
+        if not stage.is_contraction or not stage.reductions or stage.nested_reductions:
             return None
-        (reduction,) = stage.reductions
-        if reduction.attr[0] is not ir.SUM:
+        reduction = max(stage.reductions, key=lambda reduction: (len(reduction.vars), reduction.depth))
+        if reduction.attr[0] is not ir.SUM or reduction.args[0].op not in ("mul", "byte_dot"):
             return None
-        left, right = reduction.args[0].args
+        if len(stage.reductions) > 1 and reduction.type.is_float:
+            return None
+        left, right = reduction.args[0].args[:2]
         return cls(
             reduction,
             left,

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hipgraph.compiler import ir
-from hipgraph.compiler.ir import Expr, Stage
+from hipgraph.compiler.ir import Expr, Stage, Type
 from hipgraph.compiler.ir.small_types import SMALL_TYPES
 from hipgraph.plugin import HOST, raw_bytes
 
@@ -25,6 +25,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "div": lambda a, b: a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b,
     "eq": np.equal,
     "floordiv": np.floor_divide,
+    "from_bits": lambda x: x.view(np.float32),
     "le": np.less_equal,
     "lt": np.less,
     "max": np.maximum,
@@ -37,6 +38,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "select": np.where,
     "sub": np.subtract,
+    "to_bits": lambda x: x.view(np.int32),
 }
 
 
@@ -55,15 +57,19 @@ def fold_constants(stages: Sequence[Stage]) -> list[Stage]:
 
 
 def _is_foldable(stage: Stage) -> bool:
-    result = stage.stores[0].buffer
+    result, zero = stage.stores[0].buffer, ir.const(0, Type.I32)
+    sums = [r for r in stage.reductions if r.attr[0] is ir.SUM and r.type is Type.I32]  # exact in any order
     return (
-        stage.is_map
+        all(buffer.data is not None for buffer in stage.reads)
+        and (stage.substituted({ir.picks(r)[0]: zero for r in sums}) if result.is_pinned else stage).is_map
         and not result.is_external
         and result.data_type not in SMALL_TYPES
-        and all(buffer.data is not None for buffer in stage.reads)
-        and all(dim.is_const for dim in result.dims)
+        and all(dim.is_const for dim in (*result.dims, *(v.extent for r in sums for v in r.attr[1])))
         and result.size <= MAX_GROWTH * sum(buffer.size for buffer in stage.reads)
-        and all(e.op in _FUNCTIONS or e.op in ("const", "var", "sum", "load", "narrow") for e in stage.exprs)
+        and all(
+            e.op in _FUNCTIONS or e.op in ("const", "var", "sum", "load", "narrow", "reduce", "pick")
+            for e in stage.exprs
+        )
     )
 
 
@@ -92,6 +98,12 @@ def _evaluate(root: Expr, position: Sequence[Expr]) -> NDArray[Any]:
                 return wide(expr.args[0]).astype(expr.attr.numpy)
             case "load":
                 return load(expr)
+            case "pick":
+                variables, (term,) = expr.args[0].attr[1], expr.args[0].args
+                terms = np.broadcast_to(
+                    _evaluate(term, [*position, *variables]), [p.hi + 1 for p in (*position, *variables)]
+                )
+                return terms.sum(tuple(range(-len(variables), 0)), np.int32)
         return np.asarray(_FUNCTIONS[expr.op](*map(wide, expr.args))).astype(expr.type.storage.numpy, copy=False)
 
     def load(expr: Expr) -> Any:

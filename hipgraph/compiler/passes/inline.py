@@ -10,6 +10,7 @@ from hipgraph.compiler.ir import Buffer, Expr, Stage, Type
 # Limits on one kernel. They keep compile time, argument lists and recursion small.
 MAX_BUFFERS = 24
 MAX_EXPRESSIONS = 400
+DECODING = 3  # operations in a dequantize node
 CHEAP = 12  # operations that cost less than a trip through memory
 
 
@@ -27,7 +28,7 @@ def inline_maps(stages: Sequence[Stage]) -> list[Stage]:
         result = stage.stores[0].buffer
         rides = any(buffer in anchored and buffer.size == result.size for buffer in stage.reads)
         is_free = stage.is_map and not (result.is_external or result.is_pinned) and writers[result] == 1
-        if is_free and _is_small(stage) and (_is_view(stage) or (not rides and _pays(stage, readers[result]))):
+        if is_free and _is_small(stage) and _pays(stage, readers[result], rides):
             definitions[result] = stage
             continue
         if rides or not stage.is_map:
@@ -49,11 +50,21 @@ def _is_view(stage: Stage) -> bool:
     return stage.stores[0].value.op in ("load", "const") and len(stage.loads) <= 1
 
 
-def _pays(stage: Stage, readers: Sequence[Stage]) -> bool:
+def _pays(stage: Stage, readers: Sequence[Stage], rides: bool) -> bool:
     result = stage.stores[0].buffer
+    if _is_view(stage):
+        return True
     if any(reader.is_contraction for reader in readers):
         return False  # a contraction reads each element many times, and fastest straight from memory
     cost = sum(e.type is not Type.INDEX and e.op not in ("load", "const") for e in stage.exprs)
+    if (
+        cost <= DECODING
+        and any(b.size == result.size and b.data_type.itemsize == 1 for b in stage.reads)
+        and _bytes(stage.reads) < _bytes([result])
+    ):
+        return True  # bytes that stand for floats stay bytes in memory
+    if rides:
+        return False
     is_parameter = all(result.size * 16 <= _trips(reader) for reader in readers)
     if is_parameter or not stage.loads:
         return cost <= CHEAP
@@ -62,6 +73,10 @@ def _pays(stage: Stage, readers: Sequence[Stage]) -> bool:
     # For the two passes of one op, reading three inputs twice moves no more than storing their result would.
     is_one_op = len(readers) == 2 and readers[0].nodes == readers[1].nodes
     return is_one_op and cost <= CHEAP and sum(buffer.size for buffer in stage.reads) < 4 * result.size
+
+
+def _bytes(buffers: Sequence[Buffer]) -> int:
+    return sum(buffer.size * buffer.data_type.itemsize for buffer in buffers)
 
 
 def _trips(stage: Stage) -> int:

@@ -73,8 +73,10 @@ def _split(stage: Stage, variable: Expr, parts: int) -> tuple[Stage, Stage]:
     for reduction in stage.reductions:
         reducer, variables = reduction.attr
         values = tuple(ir.guarded(ir.substitute(reduction.args, {variable: part * chunk + step}), is_real))
-        is_zero_outside = reducer is ir.SUM and values[0].op == "mul" and all(v.op == "load" for v in values[0].args)
-        terms = values if is_zero_outside else reducer.where(is_real, values)
+        terms = reducer.where(is_real, values)
+        if reducer is ir.SUM and values[0].op == "mul":  # it stays a product; a load is 0 outside already
+            a, b = (v if v.op == "load" else ir.select(is_real, v, 0) for v in values[0].args)
+            terms = (a * b,) if stage.is_contraction or (a, b) == values[0].args else terms
         partials = reducer.over([step if v is variable else v for v in variables], *terms)
         stores += [Store(Buffer.temporary(dims, value.type.storage), (part, *outer), value) for value in partials]
         loads = [store.buffer.load([sweep, *outer]) for store in stores[-len(partials) :]]

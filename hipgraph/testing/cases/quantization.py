@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from hipgraph import Quantization
-from hipgraph.testing.cases.case import Case, case, cases
+from hipgraph import Quantization, Tensor
+from hipgraph.graph.layout import Dims
+from hipgraph.testing.cases.case import Case, Options, case, cases
 
 
 @cases(["float32", "float16", "float64"])
@@ -66,3 +67,75 @@ def quantized_chain(g: Case) -> None:
     summed = hidden + g.draw((20, 40), "uint8", quantization=Quantization(2**-3, 128))
     g.out(g.relu(summed.set_quantization(Quantization(2**-2, 100), "uint8")), exact=True)
     g.out(g.sigmoid(hidden).set_quantization(Quantization(1 / 255), "uint8"))
+
+
+def _operands(
+    g: Case, dims: tuple[Dims, Dims], types: tuple[str, str], form: str, axis: int | None, constant: bool
+) -> tuple[Tensor, Tensor]:
+    """Bytes of the whole range. An int8 weight is symmetric; a uint8 one has a zero point for each scale."""
+    x_zero, count = 3 if types[0] == "uint8" else -100, 1 if axis is None else dims[1][axis]
+    w_zeros = g.rng.integers(0, 256, count) if types[1] == "uint8" else 0
+    w_quantization = Quantization(2.0 ** g.rng.integers(-8, -6, count), w_zeros, axis)
+    x = g.draw(dims[0], types[0], form, quantization=Quantization(2**-4, x_zero))
+    return x, g.draw(dims[1], types[1], constant=constant, quantization=w_quantization)
+
+
+def _requantized(g: Case, y: Tensor) -> None:
+    """The sums are below 2 ** 24, so exact in float32 too. Some results saturate, and some are ties."""
+    g.out(y, exact=True)
+    g.out(g.quantize(y, Quantization(0.5, 7), "int8"), exact=True)
+
+
+FILTERS = {
+    "dense": ((2, 16, 9, 15), (64, 16, 3, 3), ("uint8", "int8"), "channels_last", 0, True, {"padding": 1}),
+    "asymmetric": ((1, 20, 8, 9), (40, 20, 3, 3), ("uint8", "uint8"), "channels_last", None, True, {"padding": 2}),
+    "signed": ((2, 32, 7, 9), (32, 32, 1, 3), ("int8", "uint8"), "channels_last", 0, True, {"padding": (0, 1)}),
+    "stem": ((1, 3, 19, 37), (32, 3, 3, 3), ("int8", "int8"), "packed", 0, True, {"padding": 1, "stride": 2}),
+    "input-weight": ((2, 8, 9, 9), (16, 8, 3, 3), ("uint8", "uint8"), "packed", None, False, {"dilation": 2}),
+    "grouped": ((2, 24, 11), (48, 8, 3), ("uint8", "int8"), "channels_last", 0, True, {"pre_padding": 2}),
+    "odd-groups": ((1, 10, 6, 7), (18, 5, 2, 2), ("int8", "uint8"), "gaps", 0, True, {"padding": 1}),
+    "depthwise": ((2, 40, 9, 11), (40, 1, 3, 3), ("uint8", "int8"), "channels_last", 0, True, {"padding": 1}),
+    "depthwise-planar": ((1, 3, 8, 37), (6, 1, 3, 3), ("int8", "uint8"), "packed", 0, False, {"padding": 1}),
+}
+
+
+@cases(FILTERS)
+def quantized_filter(
+    g: Case, x: Dims, w: Dims, types: tuple[str, str], form: str, axis: int | None, constant: bool, options: Options
+) -> None:
+    _requantized(g, g.conv_fprop(*_operands(g, (x, w), types, form, axis, constant), **options))
+
+
+@cases({"phases": ("int8", 1, 1), "dilated": ("uint8", 2, None), "scales-in-the-sum": ("int8", 1, 0)})
+def quantized_transposed_conv(g: Case, w_type: str, dilation: int, axis: int | None) -> None:
+    x, w = _operands(g, ((1, 16, 5, 6), (16, 24, 3, 3)), ("uint8", w_type), "channels_last", axis, True)
+    _requantized(g, g.conv_dgrad(x, w, padding=1, stride=2, dilation=dilation))
+
+
+PRODUCTS = {
+    "linear": ((30, 64), (96, 64), ("uint8", "int8"), 0, True),
+    "one-row": ((1, 128), (50, 128), ("int8", "uint8"), 0, True),
+    "inputs": ((2, 33, 48), (2, 40, 48), ("int8", "uint8"), None, False),
+    "odd": ((9, 37), (21, 37), ("uint8", "uint8"), None, True),
+}
+
+
+@cases(PRODUCTS)
+def quantized_matmul(g: Case, a: Dims, b: Dims, types: tuple[str, str], axis: int | None, constant: bool) -> None:
+    x, w = _operands(g, (a, b), types, "packed", axis, constant)
+    _requantized(g, x @ g.transpose(w, (*range(len(b) - 2), len(b) - 1, len(b) - 2)))
+
+
+@case
+def quantized_sum_past_int32(g: Case) -> None:
+    a, b = (g.whole(dim, 250, 255, "uint8", quantization=Quantization(2**-8)) for dim in ((2, 36000), (36000, 8)))
+    g.out(a @ b)
+
+
+@cases(["uint8", "int8"])
+def quantized_rows(g: Case, stored: str) -> None:
+    """Averages, a softmax, and a change of type and zero point that keeps the scale."""
+    x = g.draw((2, 20, 9, 18), stored, "channels_last", quantization=Quantization(0.04, 11))
+    g.out(g.avg_pool(x, 3, 2, 1).set_quantization(Quantization(0.03, 100), stored))
+    g.out(g.softmax(x, 1).set_quantization(Quantization(1 / 256), "uint8"))
+    g.out(g.quantize(g.max_pool(x, 3, 2, 1), Quantization(0.04, -60), "int8"))

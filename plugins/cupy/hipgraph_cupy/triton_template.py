@@ -8,7 +8,7 @@ from hipgraph.compiler.kernel import kernel_name
 from hipgraph_cupy.hardware import Hardware
 from hipgraph_cupy.tiles import Tile
 from hipgraph_cupy.triton_prelude import prelude
-from hipgraph_cupy.triton_printer import INDEX, Printer
+from hipgraph_cupy.triton_printer import INDEX, Printer, storage_type
 
 Edges = Mapping[Expr, Expr]  # for each block var, where it is inside the result
 
@@ -22,8 +22,8 @@ def place(variables: Sequence[Expr], flat: Expr) -> dict[Expr, Expr]:
 
 
 def operand_bytes(operands: Iterable[Expr]) -> int:
-    """2 if all come straight from memory in one 16-bit type, which tensor cores take. Otherwise 4."""
-    types = {operand.attr.data_type if operand.op == "load" else None for operand in operands}
+    """2 if all are loaded in, or rounded to, one 16-bit type, which tensor cores take. Otherwise 4."""
+    types = {o.attr.data_type if o.op == "load" else o.attr if o.op == "narrow" else None for o in operands}
     return 2 if len(types) == 1 and (type := types.pop()) and type.itemsize == 2 else 4
 
 
@@ -41,10 +41,14 @@ def within_edges(value: Expr, edges: Edges) -> Expr:
 
 def operand_block(out: Printer, value: Expr, edges: Edges, shape: Sequence[Expr], itemsize: int) -> str:
     """An operand of a dot, over the block vars in `shape`. It is 0 beyond the edges."""
-    value = within_edges(value, edges)
+    rounded_to = value.attr if value.op == "narrow" and itemsize == 2 else None
+    value = within_edges(value.args[0] if rounded_to else value, edges)
     inside = ir.every(edges[v] for v in shape if v in edges and not (value.op == "load" and v in value.args[1].vars))
     value = ir.guarded([value], inside)[0] if value.op == "load" else ir.select(inside, value, 0)
-    text = out.raw(value) if itemsize == 2 else out.value(value)
+    if rounded_to:
+        text = f"{out.value(value)}.to({storage_type(rounded_to)})"
+    else:
+        text = out.raw(value) if itemsize == 2 else out.value(value)
     return f"tl.broadcast_to({text}, {[v.hi + 1 for v in shape]})"
 
 

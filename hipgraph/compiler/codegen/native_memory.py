@@ -1,0 +1,213 @@
+"""Moves a CPU's vectors: whole wherever the lanes are evenly spaced, and past edges without a branch."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+
+import numpy as np
+
+from hipgraph.compiler import ir
+from hipgraph.compiler.codegen.dialect import Dialect
+from hipgraph.compiler.codegen.native import NativeWriter
+from hipgraph.compiler.codegen.schedule import WIDEST_STEP
+from hipgraph.compiler.ir import Buffer, Expr, Store, Type
+from hipgraph.plugin import DataType, TensorInfo
+
+LONGEST_BLANK = 2**14  # elements
+
+# The slow ways, out of line: a tile of them unrolled takes seconds to compile.
+_LANE_LOOPS = {
+    "load": """__attribute__((noinline))
+{vector} load_{vector}(global const {type}* b, @ at, @ step, int{n} mask) {{
+  {type} lanes[{n}]; int live[{n}]; vstore{n}(mask, 0, live);
+  for (int l = 0; l < {n}; ++l) lanes[l] = live[l] ? b[at + l * step] : 0;
+  return vload{n}(0, lanes);
+}}""",
+    "store": """__attribute__((noinline))
+void store_{vector}(global {type}* b, @ at, @ step, int{n} mask, {vector} v) {{
+  {type} lanes[{n}]; int live[{n}]; vstore{n}(v, 0, lanes); vstore{n}(mask, 0, live);
+  for (int l = 0; l < {n}; ++l) if (live[l]) b[at + l * step] = lanes[l];
+}}""",
+}
+
+
+class NativeMover(NativeWriter):
+    def __init__(self, dialect: Dialect, buffers: Mapping[Buffer, str], lane: Expr) -> None:
+        super().__init__(dialect, buffers, lane)
+        self._innermost = ir.ZERO
+        self._blanks: dict[tuple[DataType, Expr], tuple[str, int]] = {}  # name and length, by type and content
+
+    def bind(self, variable: Expr, text: str) -> None:
+        super().bind(variable, text)
+        self._innermost = variable
+
+    def all_buffers(self) -> dict[Buffer, str]:
+        found = super().all_buffers()
+        for (data_type, fill), (name, length) in self._blanks.items():
+            tensor = TensorInfo((length,), (1,), data_type, data=np.full(length, fill.attr, data_type.numpy))
+            found[Buffer((ir.const(length),), (ir.ONE,), tensor)] = name
+        return found
+
+    def _is_leaf(self, expr: Expr) -> bool:
+        """A load with a constant in its place where its mask fails is one too."""
+        if expr.op != "select":
+            return super()._is_leaf(expr)
+        mask, load, fill = expr.args
+        if not (load.op == "load" and load.args[0] is mask and fill.is_const) or self.is_vector(mask):
+            return False
+        with np.errstate(all="ignore"):
+            fits = np.array(fill.attr).astype(_stored_as(load.attr).numpy) == fill.attr
+        return bool(fits) and self._is_regular(load)
+
+    def _is_regular(self, load: Expr) -> bool:
+        return not self.is_vector(load) or 0 < abs(self._progression(load.args[1])[1]) <= WIDEST_STEP
+
+    def _load(self, expr: Expr) -> str:
+        load, fill = expr.args[1:] if expr.op == "select" else (expr, ir.const(0, expr.type))
+        if not self._is_regular(load):
+            return self._load_each(load)
+        (mask, offset), buffer = load.args, load.attr
+        start, step = self._progression(offset)
+        reach = step * (self.width - 1)
+        lowest, span = start + min(reach, 0), abs(reach) + 1
+        if mask is ir.TRUE or self.is_vector(mask):
+            address = f"{self.buffers[buffer]} + {self.value(lowest)}"
+        else:
+            address = self._redirected(buffer, lowest, span, mask, fill)
+        text = self._gathered(buffer, address, step) if step else f"*({address})"
+        if not self.is_vector(mask):
+            return self._variable(load, self._widened(text, buffer.data_type, bool(step)))
+        # Lanes that are masked may be read too, as long as they lie in the buffer.
+        is_inside = self.value((lowest >= 0) & (lowest + span <= buffer.span))
+        slowly = self._lane_loop_call("load", buffer, start, step, self.value(mask))
+        text = self._widened(f"({is_inside} ? {text} : {slowly})", buffer.data_type, True)
+        read = ir.node("register", load.type, (self.lane, ir.FALSE), self._variable(load, text))
+        return self.value(ir.select(mask, read, 0))
+
+    def _redirected(self, buffer: Buffer, offset: Expr, span: int, mask: Expr, fill: Expr) -> str:
+        """The address, or where `mask` fails one in a row of `fill`. The choice stays out of the innermost loop."""
+        moving = self._innermost * ir.terms(offset)[0].get(self._innermost, 0)
+        if self._innermost in mask.vars or not 0 <= moving.lo <= moving.hi < LONGEST_BLANK:
+            moving = ir.ZERO
+        key = _stored_as(buffer), fill
+        name, length = self._blanks.get(key, (f"blank{len(self._blanks)}", 0))
+        self._blanks[key] = name, max(length, moving.hi + span)
+        real = f"{self.buffers[buffer]} + {self.value(offset - moving)}"
+        return f"({self.value(mask)} ? {real} : {name}) + {self.value(moving)}"
+
+    def _gathered(self, buffer: Buffer, lowest: str, step: int) -> str:
+        """Lanes `step` apart, picked from whole vectors. The last of those ends on the highest lane."""
+        if step == 1:
+            return self._vector_at(buffer, lowest)
+        width, last = self.width, (abs(step) - 1) * (self.width - 1)
+        places = [lane * abs(step) for lane in range(width)][:: 1 if step > 0 else -1]
+        starts = [min(place - place % width, last) for place in places]
+        lanes = [
+            self._element(self._vector_at(buffer, f"{lowest} + {start}"), place - start)
+            for place, start in zip(places, starts, strict=True)
+        ]
+        return f"({self._storage_vector(buffer)})({', '.join(lanes)})"
+
+    def store_all(self, stores: Sequence[Store]) -> None:
+        """Stores whose lanes are spaced alike, and side by side in memory, are turned so that they leave as vectors."""
+        families: dict[object, list[tuple[int, Store]]] = {}
+        for store in stores:
+            start, step = self._progression(store.position[0])
+            if step and store.writes is not ir.Writes.LARGEST:
+                shift = ir.terms(start)[1]
+                families.setdefault((store.buffer, start - shift, step), []).append((shift, store))
+            else:
+                self.store(store)
+        for family in families.values():
+            live = sorted((member for member in family if member[1].mask is not ir.FALSE), key=lambda m: m[0])
+            for _, run in groupby(enumerate(live), lambda item: item[1][0] - item[0]):
+                self._store_run_of([store for _, (_, store) in run])
+
+    def _store_run_of(self, stores: Sequence[Store]) -> None:
+        buffer, (start, step) = stores[0].buffer, self._progression(stores[0].position[0])
+        values, conditions, slowly = [], [], []
+        for number, store in enumerate(stores):
+            self.value(store.value)
+            values.append(self._kept(buffer, self._narrowed(self._operand(store.value, True), buffer.data_type, True)))
+            mask = self.value(store.mask)
+            conditions.append(f"all({mask})" if self.is_vector(store.mask) else mask)
+            place = start + number, step, self._operand(store.mask, True), values[-1]
+            slowly.append(f"{self._lane_loop_call('store', buffer, *place)};")
+        address = f"{self.buffers[buffer]} + {self.value(start)}"
+        with self.block(f"if ({' && '.join(dict.fromkeys(conditions))})"):
+            for shift, count, text in self._turned(buffer, values, step):
+                self.line(f"{self._vector_at(buffer, f'{address} + ({shift})', count)} = {text};")
+        if any(self.is_vector(store.mask) or store.mask is not stores[0].mask for store in stores):
+            self.line(f"else {{ {' '.join(slowly)} }}")
+
+    def _turned(self, buffer: Buffer, values: Sequence[str], step: int) -> Iterator[tuple[int, int, str]]:
+        """The pieces that put lane l of value n at l * step + n: each one's place, length and text."""
+        width, count = self.width, len(values)
+        if count == step and count.bit_count() > 1 and count <= WIDEST_STEP:
+            lanes = [self._element(value, lane) for lane in range(width) for value in values]
+            for place in range(0, len(lanes), width):
+                yield place, width, f"({self._storage_vector(buffer)})({', '.join(lanes[place : place + width])})"
+            return
+        size = min(1 << count.bit_length() - 1, width)
+        for first in dict.fromkeys(min(first, count - size) for first in range(0, count, size)):
+            vectors = values[first : first + size]
+            for _ in range(size.bit_length() - 1):
+                pairs = zip(vectors[: size // 2], vectors[size // 2 :], strict=True)
+                vectors = [self._zipped(buffer, a, b, half) for a, b in pairs for half in ("lo", "hi")]
+            length = width if size == step else size
+            for place in range(0, size * width, length):
+                lanes = [f"{lane % width:x}" for lane in range(place, place + length)]
+                yield first + place // size * step, length, f"{vectors[place // width]}.s{''.join(lanes)}"
+
+    def _zipped(self, buffer: Buffer, a: str, b: str, half: str) -> str:
+        name = self._kept(buffer, a)
+        self.line(f"{name}.even = {a}.{half}; {name}.odd = {b}.{half};")
+        return name
+
+    def _kept(self, buffer: Buffer, text: str) -> str:
+        name = self.fresh("t")
+        self.line(f"{self._storage_vector(buffer)} {name} = {text};")
+        return name
+
+    def _lane_loop_call(self, verb: str, buffer: Buffer, start: Expr, step: int, *rest: str) -> str:
+        type, vector = self.storage_name(buffer.data_type), self._storage_vector(buffer)
+        self.helpers[_LANE_LOOPS[verb].format(type=type, vector=vector, n=self.width)] = None
+        self.largest_index = max(self.largest_index, ir.reach(start + self.lane * step))
+        return f"{verb}_{vector}({', '.join([self.buffers[buffer], self.value(start), str(step), *rest])})"
+
+    def _vector_at(self, buffer: Buffer, address: str, length: int = 0) -> str:
+        """A vector in memory at any address. vload and vstore mean the same, but PoCL moves bytes one at a time."""
+        if length == 1:
+            return f"*({address})"
+        type = self._storage_vector(buffer, length)
+        self.helpers[f"typedef struct __attribute__((packed)) {{ {type} lanes; }} loose_{type};"] = None
+        return f"((global loose_{type}*)({address}))->lanes"
+
+    def _storage_vector(self, buffer: Buffer, length: int = 0) -> str:
+        return self._vector_of(self.storage_name(buffer.data_type), length)
+
+    def _progression(self, index: Expr) -> tuple[Expr, int]:
+        """Lane 0 of an index and the step from lane to lane. The step is 0 if there is no fixed one."""
+        step = ir.terms(index)[0].get(self.lane, 0) if index.type is Type.INDEX else 0
+        start = index - self.lane * step if step else index
+        return start, 0 if self.is_vector(start) else step
+
+    def _run(self, buffer: Buffer, offset: Expr, mask: Expr) -> None:
+        """What `store_all` leaves over goes one lane at a time."""
+
+    def _scattered(self, *exprs: Expr) -> Sequence[Sequence[str]]:
+        if not any(map(self.is_vector, exprs)):
+            return super()._scattered(*exprs)
+        return [[self._in_lane(expr, lane) for expr in exprs] for lane in range(self.width)]
+
+    def _in_lane(self, expr: Expr, lane: int) -> str:
+        start, step = self._progression(expr)
+        if step:
+            return self.value(start + lane * step)
+        text = self.value(expr)
+        return self._element(f"({text})", lane) if self.is_vector(expr) else text
+
+
+def _stored_as(buffer: Buffer) -> DataType:
+    """Kernels see booleans and small types as plain bytes."""
+    is_byte = buffer.data_type.itemsize == 1 and buffer.data_type is not DataType.INT8
+    return DataType.UINT8 if is_byte else buffer.data_type
