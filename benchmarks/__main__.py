@@ -2,6 +2,8 @@
 
 The peers are PyTorch and, on the CPU, ONNX Runtime and OpenVINO, from the `benchmarks` extra. On the CPU a peer gets
 the images of a channels-last row both that way and as NCHW, and its better time counts.
+
+The engine opencl:N is opencl on that device, with pyopencl arrays. With --device cuda, opencl means opencl:0.
 """
 
 import argparse

@@ -24,7 +24,7 @@ NCHW = " nchw"
 
 
 def row(name, device, engines, peer_names):
-    calls, batches, errors, problems, workspace = {}, {}, {}, {}, {}
+    calls, batches, errors, problems, workspace, residents = {}, {}, {}, {}, {}, {}
 
     @contextmanager
     def isolated(contender):
@@ -42,7 +42,12 @@ def row(name, device, engines, peer_names):
     def add(engine):
         with isolated(engine):
             plan = _build(case.graph, engine, device)
-            calls[engine], workspace[engine] = partial(ours, plan.bind(case.arrays)), plan.workspace_size
+            if plan.device.id.startswith("opencl:"):
+                from benchmarks.resident import Resident
+
+                residents[engine] = Resident(case, plan.device.stream(None))
+            bound = plan.bind(residents.get(engine, case).arrays)
+            calls[engine], workspace[engine] = partial(ours, bound), plan.workspace_size
 
     # PyTorch keeps cuDNN's choices per thread, so those made while other rows share the GPU end with this one.
     with ThreadPoolExecutor(1) as thread:
@@ -64,14 +69,17 @@ def row(name, device, engines, peer_names):
             add(engine)
     for contender, call in calls.items():
         with isolated(contender):
-            ways = {contender: timing.captured(call) if device == "cuda" else timing.repeated(call, device)}
-            if device == "cuda" and contender in engines:
-                ways[f"{contender} plain"] = timing.repeated(call, device)
+            if resident := residents.get(contender):  # CUDA can neither capture nor time an OpenCL queue
+                ways = {contender: timing.repeated(call, "cpu", resident.queue.finish)}
+            else:
+                ways = {contender: timing.captured(call) if device == "cuda" else timing.repeated(call, device)}
+                if device == "cuda" and contender in engines:
+                    ways[f"{contender} plain"] = timing.repeated(call, device)
             for way, batch in ways.items():
                 case.poison()
-                errors[way] = case.check(batch.run())
+                errors[way] = case.check(resident.through_device(batch.run) if resident else batch.run())
             batches |= ways
-    seconds = timing.medians(batches, device)
+    seconds = timing.medians(batches)
     for peer in peer_names:
         if peer + NCHW in seconds:
             seconds[peer] = min(seconds[peer + NCHW], seconds.get(peer, math.inf))
@@ -118,7 +126,7 @@ def _ceilings(size=8192):
     for data_type in ("float32", "float16", "bfloat16"):
         matrix = torch.randn(size, size, device="cuda", dtype=getattr(torch, data_type))
         work[data_type] = partial(torch.mm, matrix, matrix)
-    seconds = timing.medians({name: timing.repeated(call, "cuda") for name, call in work.items()}, "cuda", rounds=3)
+    seconds = timing.medians({name: timing.repeated(call, "cuda") for name, call in work.items()}, rounds=3)
     return {
         "bytes_per_second": 2 * source.nbytes / seconds.pop("copy"),
         "flop_per_second": {name: 2 * size**3 / value for name, value in seconds.items()},
@@ -160,12 +168,18 @@ def call(style, device, engine):
 
 
 def _build(graph, contender, device):
-    """A contender is an engine's name, or "all", and may end in "+tuned"."""
-    engine = contender.removesuffix(TUNED)
-    return graph.build(None if engine == "all" else engine, _device_id(device), autotune=engine != contender)
+    """A contender is an engine's name, or "all", or a device such as "opencl:1", and may end in "+tuned"."""
+    engine = contender.removesuffix(TUNED).partition(":")[0]
+    device_id = _device_id(contender, device)
+    return graph.build(None if engine == "all" else engine, device_id, autotune=contender.endswith(TUNED))
 
 
-def _device_id(device):
+def _device_id(contender, device):
+    name = contender.removesuffix(TUNED)
+    if name.startswith("opencl:"):
+        return name
+    if name == "opencl" and device == "cuda":
+        return "opencl:0"
     return device if device == "cpu" else f"{'rocm' if torch.version.hip else 'cuda'}:0"
 
 

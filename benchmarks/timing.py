@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -14,20 +15,23 @@ _BATCH_SECONDS = {"cuda": 0.003, "cpu": 0.03}  # long enough to hide the launch 
 class Batch(NamedTuple):
     run: Callable[[], object]  # makes `calls` calls
     calls: int
+    device: str  # whose clock times it
 
 
-def repeated(call: Callable[[], object], device: str) -> Batch:
-    """Enough plain calls to time."""
-    call()
-    seconds = medians({"one": Batch(call, 1)}, device, rounds=2)["one"]
-    calls = max(2 if device == "cuda" else 1, min(100, round(_BATCH_SECONDS[device] / seconds)))
+def repeated(call: Callable[[], object], device: str, finish: Callable[[], object] = lambda: None) -> Batch:
+    """Enough plain calls to time. `finish` waits for calls that the device's clock would not wait for."""
 
-    def run():
+    def run(calls):
         for _ in range(calls - 1):
             call()
-        return call()
+        results = call()
+        finish()
+        return results
 
-    return Batch(run, calls)
+    run(1)
+    seconds = medians({"one": Batch(partial(run, 1), 1, device)}, rounds=2)["one"]
+    calls = max(2 if device == "cuda" else 1, min(100, round(_BATCH_SECONDS[device] / seconds)))
+    return Batch(partial(run, calls), calls, device)
 
 
 def captured(call: Callable[[], object]) -> Batch:
@@ -43,15 +47,15 @@ def captured(call: Callable[[], object]) -> Batch:
         graph.replay()
         return results
 
-    return Batch(replay, batch.calls)
+    return batch._replace(run=replay)
 
 
-def medians(batches: dict[str, Batch], device: str, rounds: int = _ROUNDS) -> dict[str, float]:
+def medians(batches: dict[str, Batch], rounds: int = _ROUNDS) -> dict[str, float]:
     """The median seconds of one call of each contender."""
     readings = {name: [] for name in batches}
-    clock = _time_on_gpu if device == "cuda" else _time_on_host
     for _ in range(rounds):
         for name, batch in batches.items():
+            clock = _time_on_gpu if batch.device == "cuda" else _time_on_host
             readings[name].append(clock(batch.run) / batch.calls)
     return {name: statistics.median(values) for name, values in readings.items()}
 
@@ -75,7 +79,7 @@ def _time_on_host(run) -> float:
 
 
 def _wait_for_idle_threads() -> None:
-    """The pools of OpenMP and OpenBLAS spin long after their work, and would take cores from the next contender."""
+    """Thread pools spin long after their work, and would take cores from the next contender."""
     for _ in range(50):
         used = time.process_time()
         time.sleep(0.01)
