@@ -53,14 +53,15 @@ class Graph(GraphBuilder):
     def build(
         self,
         engine: str | Sequence[str] | None = None,
-        device: str | None = None,
+        device: object = None,
         knobs: Mapping[str, KnobValue] | None = None,
         autotune: bool = False,
     ) -> Plan:
         """Validates the graph, picks its engines and compiles it.
 
         `engine` is hard: that engine, or those in a list in their order, or an error.
-        `device` is an id from `hipgraph.engines()`, which also lists the ids that `knobs` may set.
+        `device` is an id from `hipgraph.engines()`, which also lists the ids that `knobs` may set,
+        or else a name or a library's object that a provider knows, such as a queue.
         `autotune` times the allowed engines and their knobs on each fused group, and remembers the fastest.
         """
         view = GraphView.of(self)

@@ -11,6 +11,7 @@ from hipgraph.cli.array_files import reported
 from hipgraph.cli.terminal import say
 from hipgraph.graph.tensor import Tensor
 from hipgraph.plugin import Knob
+from hipgraph.runtime.discovery import EngineStatus, registry
 
 
 def engines(args: Namespace) -> None:
@@ -22,7 +23,7 @@ def engines(args: Namespace) -> None:
                 "name": status.name,
                 "id": status.id,
                 "available": status.available,
-                "devices": [{"id": device.id, "name": device.name} for device in status.devices],
+                "devices": [{"id": device_id, "name": name} for device_id, name in _device_names(status).items()],
                 "reason": status.reason,
                 "knobs": [asdict(knob) | {"type": knob.type.__name__} for knob in status.knobs],
             }
@@ -32,7 +33,8 @@ def engines(args: Namespace) -> None:
         return
     width = max((len(status.name) for status in found), default=0)
     for status in found:
-        where = ", ".join(map(repr, status.devices)) if status.available else f"unavailable: {status.reason}"
+        devices = (f"{device_id} ({name})" if name else device_id for device_id, name in _device_names(status).items())
+        where = ", ".join(devices) if status.available else f"unavailable: {status.reason}"
         say(f"{status.name:{width}}  {where}")
         for knob in status.knobs:
             say(f"{'':{width}}    {_knob_line(knob)}")
@@ -63,6 +65,10 @@ def draw(args: Namespace) -> None:
     picture = (graph.build(args.engine, args.device) if args.engine or args.device else graph)._repr_svg_()
     with reported("write", args.target):
         Path(args.target).write_text(picture, "utf-8")
+
+
+def _device_names(status: EngineStatus) -> dict[str, str]:
+    return {device.id: registry().engines[status.name].device_name(device) for device in status.devices}
 
 
 def _knob_line(knob: Knob) -> str:

@@ -40,7 +40,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     for command in (draw, run, bench):
         option = command.add_argument
         option("--engine", metavar="E", type=_names, help="an engine, or several with commas, in order of preference")
-        option("--device", metavar="D", help="an id from `hipgraph engines`")
+        option("--device", metavar="D", help="an id from `hipgraph engines`, or a name that a provider knows")
     for command in (run, bench):
         option = command.add_argument
         option(

@@ -1,5 +1,6 @@
 """Devices, which the engines on them share."""
 
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
@@ -29,6 +30,7 @@ class Device(ABC):
     id: str  # such as "cuda:0"; engines that return the same id share the device
     name: str = ""
     is_discrete: bool = False  # a GPU with its own memory, which builds choose ahead of the CPU
+    max_block_bytes: float = math.inf  # a multiple of 256; arenas and constants are split to keep within it
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Any:
@@ -54,7 +56,8 @@ class Device(ABC):
     def stream(self, given: object) -> Stream:
         """The handle for what the caller passed as `stream=`, which may be None."""
         if given is not None:
-            raise ExecutionError(f"device {self.id} has no streams, but stream={given!r} was given")
+            advice = "build for the stream's device with device="
+            raise ExecutionError(f"device {self.id} has no streams, but stream={given!r} was given; {advice}")
         return None
 
     def new_stream(self) -> object:

@@ -55,6 +55,17 @@ class Engine(ABC):
         """Where it can run, best first. If nowhere, it raises an error that says why."""
         return [HOST]
 
+    def find_device(self, wish: object) -> Device | None:
+        """The device meant by a `device=`, or by an array's id, that is not listed. None if it is not this engine's.
+
+        `wish` is text in one of `device_families`, or any other object. A bad one of its own raises a HipgraphError.
+        """
+        return None
+
+    def device_name(self, device: Device) -> str:
+        """For `hipgraph engines`. A shared device, such as the host, cannot say what this engine drives it with."""
+        return device.name
+
     def devices_among(self, offered: Sequence[Device]) -> Sequence[Device]:
         """For a guest: those of the other engine's devices where it can run."""
         return offered

@@ -1,5 +1,6 @@
-"""Lays tensors with known lifetimes into one block."""
+"""Lays tensors with known lifetimes into as few blocks as a device allows."""
 
+import math
 from bisect import bisect_left, insort
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,19 +15,27 @@ class Arena(NamedTuple):
     nbytes: int
 
 
-def plan_arena(uses: Sequence[Sequence[TensorInfo]]) -> Arena:
-    """`uses` lists the tensors that each step touches. Two share bytes only if their lifetimes are apart."""
+def plan_arenas(uses: Sequence[Sequence[TensorInfo]], limit: float = math.inf) -> list[Arena]:
+    """`uses` lists the tensors that each step touches. Two share bytes only if their lifetimes are apart.
+
+    An arena is larger than `limit` only if one tensor is.
+    """
     last_use = {tensor: step for step, tensors in enumerate(uses) for tensor in tensors}
-    offsets: dict[TensorInfo, int] = {}
-    block = _Block()
+    homes: dict[TensorInfo, _Block] = {}
+    blocks: list[_Block] = []
     for step, tensors in enumerate(uses):
         for tensor in sorted(tensors, key=_room, reverse=True):
-            if tensor not in offsets:
-                offsets[tensor] = block.take(_room(tensor))
+            if tensor not in homes:
+                room = _room(tensor)
+                block = next((block for block in blocks if block.start_for(room) + room <= limit), None)
+                if block is None:
+                    blocks.append(block := _Block())
+                homes[tensor], block.offsets[tensor] = block, block.take(room)
         for tensor in dict.fromkeys(tensors):
             if last_use[tensor] == step:
-                block.release(offsets[tensor], offsets[tensor] + _room(tensor))
-    return Arena(offsets, block.top)
+                start = homes[tensor].offsets[tensor]
+                homes[tensor].release(start, start + _room(tensor))
+    return [Arena(block.offsets, block.top) for block in blocks]
 
 
 def _room(tensor: TensorInfo) -> int:
@@ -38,14 +47,18 @@ class _Block:
 
     def __init__(self) -> None:
         self.top = 0
+        self.offsets: dict[TensorInfo, int] = {}
         self._end_of: dict[int, int] = {}
         self._start_of: dict[int, int] = {}
         self._by_size: list[tuple[int, int]] = []  # (size, start), in order
 
-    def take(self, nbytes: int) -> int:
+    def start_for(self, nbytes: int) -> int:
         """The start of the tightest hole that fits. If none does, the block grows at its end."""
         place = bisect_left(self._by_size, (nbytes, 0))
-        start = self._by_size[place][1] if place < len(self._by_size) else self._start_of.get(self.top, self.top)
+        return self._by_size[place][1] if place < len(self._by_size) else self._start_of.get(self.top, self.top)
+
+    def take(self, nbytes: int) -> int:
+        start = self.start_for(nbytes)
         if start in self._end_of and (end := self._fill(start)) > start + nbytes:
             self.release(start + nbytes, end)
         self.top = max(self.top, start + nbytes)

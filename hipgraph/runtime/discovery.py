@@ -114,15 +114,26 @@ class Registry:
         _require(status.available, f"it runs on the devices of {status.name}, which is unavailable: {status.reason}")
         return engine.devices_among(status.devices)
 
-    def on_device(self, device_id: str) -> list[tuple[Engine, Device]]:
-        family = device_id.partition(":")[0]
-        return [
-            (engine, device)
-            for name, engine in sorted(self.engines.items())
-            if engine.device_families is None or family in engine.device_families
-            for device in self.status(name).devices
-            if device.id == device_id
-        ]
+    def find(self, name: str, wish: object) -> Device | None:
+        """The engine's device with the id `wish`, or else the one that the engine takes `wish` to mean."""
+        engine = self.engines[name]
+        families = engine.device_families
+        if isinstance(wish, str) and families is not None and wish.partition(":")[0] not in families:
+            return None
+        devices = self.status(name).devices
+        if listed := [device for device in devices if isinstance(wish, str) and device.id == wish]:
+            return listed[0]
+        try:
+            found = engine.find_device(wish) if devices else None
+        except HipgraphError:
+            raise
+        except Exception as error:
+            message = f"{name} failed to look for the device {wish!r}: {describe_failure(error)}"
+            raise HipgraphError(message, "PLUGIN_ERROR") from error
+        return found and self._devices.get(found.id, found)
+
+    def on_device(self, wish: object) -> list[tuple[Engine, Device]]:
+        return [(self.engines[name], device) for name in sorted(self.engines) if (device := self.find(name, wish))]
 
 
 _lock = threading.RLock()

@@ -35,7 +35,8 @@ def check_disjoint(tensors: Sequence[TensorInfo], arrays: Sequence[Bound], first
 def _check_pair(tensors: Sequence[TensorInfo], arrays: Sequence[Bound], other: int, output: int) -> None:
     if arrays[other].form[0] != arrays[output].form[0]:  # each device has its own addresses
         return
-    first, second = (_outline(tensors[slot], arrays[slot].address) for slot in (other, output))
+    base = min(arrays[other].address, arrays[output].address) - 1  # a device's addresses may pass 64 bits
+    first, second = (_outline(tensors[slot], arrays[slot].address - base) for slot in (other, output))
     try:
         overlap = "overlaps" if np.shares_memory(first, second, max_work=10_000) else None  # type: ignore[arg-type]
     except np.exceptions.TooHardError:

@@ -92,6 +92,7 @@ class Router:
         if bound.form[0] not in devices:
             raise bad_argument(
                 f"tensor {tensor}: the array is on device {bound.form[0]}, "
-                f"but the plan takes arrays on {' or '.join(devices)}"
+                f"but the plan takes arrays on {' or '.join(devices)}; "
+                "build for the array's device, by declaring the inputs with tensor_like(array) or with device="
             )
         return devices[bound.form[0]]

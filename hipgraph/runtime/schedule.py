@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from hipgraph.errors import ExecutionError
 from hipgraph.plugin import HOST, Arguments, Device, Launcher, Memory, Runner, Step, Stream, TensorInfo, raw_bytes
 from hipgraph.plugin.step import DIRECT
-from hipgraph.runtime.arena import plan_arena
+from hipgraph.runtime.arena import plan_arenas
 from hipgraph.runtime.discovery import describe_failure
 from hipgraph.runtime.partition import Part
 from hipgraph.runtime.transfer import transfer, transfer_into_view
@@ -41,7 +41,7 @@ class Copy(NamedTuple):
 
 @dataclass
 class Constants:
-    """The constants of some parts, uploaded once in one block for each device."""
+    """The constants of some parts, uploaded once, in as few blocks as each device allows."""
 
     memory: dict[Placement, Memory] = field(default_factory=dict)
     blocks: list[Any] = field(default_factory=list)
@@ -53,13 +53,12 @@ class Constants:
             needed[part.owner.device] |= {t: t.data for s in part.steps for t in s.reads if t.data is not None}
         constants = cls({(HOST, tensor): data for tensor, data in needed.pop(HOST, {}).items()})
         for device, contents in needed.items():
-            if contents:
-                arena, stream = plan_arena([list(contents)]), device.stream(None)
+            for arena in plan_arenas([list(contents)], device.max_block_bytes):
+                stream = device.stream(None)
                 constants.blocks.append(allocate(device, arena.nbytes))
-                for tensor, data in contents.items():
-                    memory = device.place(constants.blocks[-1], arena.offsets[tensor], tensor)
-                    constants.memory[device, tensor] = memory
-                    device.upload(memory, raw_bytes(data), stream)
+                for tensor, offset in arena.offsets.items():
+                    memory = constants.memory[device, tensor] = device.place(constants.blocks[-1], offset, tensor)
+                    device.upload(memory, raw_bytes(contents[tensor]), stream)
                 device.synchronize(stream)
         return constants
 
@@ -96,8 +95,8 @@ class Schedule:
             loose = [p for p in action.placements if p not in self._slots and p not in constants.memory]
             for holder in {holder for holder, _ in loose}:
                 uses[holder].append([tensor for other, tensor in loose if other is holder])
-        self.arenas = {holder: plan_arena(steps) for holder, steps in uses.items()}
-        self.workspace_size = self.arenas[device].nbytes if device in self.arenas else 0
+        self.arenas = {holder: plan_arenas(steps, holder.max_block_bytes) for holder, steps in uses.items()}
+        self.workspace_size = sum(arena.nbytes for arena in self.arenas.get(device, ()))
         self._idle: dict[Hashable, list[Context]] = {}
         self._lock = threading.Lock()
         self.is_captured = False  # a caller's captured graph points into this schedule's memory
@@ -140,10 +139,12 @@ class Schedule:
 
     def _new_context(self, workspace: Memory | None) -> Context:
         owned, blocks = dict(self._constants.memory), []
-        for device, arena in self.arenas.items():
-            is_given = workspace is not None and device is self.device
-            blocks.append(workspace if is_given else allocate(device, arena.nbytes))
-            owned |= {(device, t): device.place(blocks[-1], offset, t) for t, offset in arena.offsets.items()}
+        for device, arenas in self.arenas.items():
+            is_given, start = workspace is not None and device is self.device, 0
+            for offsets, nbytes in arenas:
+                blocks.append(workspace if is_given else allocate(device, nbytes))
+                owned |= {(device, t): device.place(blocks[-1], start + offset, t) for t, offset in offsets.items()}
+                start += nbytes if is_given else 0
         runners, owners = [], {}
         for key, group in groupby(self.actions, _batch):
             actions: list[Any] = list(group)

@@ -76,19 +76,19 @@ def assign(graph: GraphView, tiers: Tiers) -> Assignment:
 def select(
     graph: GraphView,
     engine: str | Sequence[str] | None,
-    device: str | None,
+    device: object,
     preferred: str | int | None,
     example_device: str | None,
 ) -> Assignment:
-    if device is not None and not (isinstance(device, str) and registry().on_device(device)):
+    if device is not None and not registry().on_device(device):
         known = ", ".join(dict.fromkeys(d.id for status in engines() for d in status.devices))
         raise NotSupportedError("\n".join([f"no engine has a device {device!r}; the devices are {known}", *_absent()]))
     if engine is not None:
         return require_covered(graph, assign(graph, _named(engine, device, example_device)))
-    home = device or example_device
-    if home and not registry().on_device(home):
+    home = example_device if device is None else device
+    if home is not None and not registry().on_device(home):
         raise NotSupportedError("\n".join([f"the example arrays are on {home}, where no engine runs", *_absent()]))
-    attempts = _attempts(graph, [home] if home else _default_devices())
+    attempts = _attempts(graph, _default_devices() if home is None else [home])
     return require_covered(graph, attempts[0] if preferred is None else _with_preference(graph, attempts, preferred))
 
 
@@ -115,11 +115,11 @@ def _absent() -> list[str]:
     return [f"  {status.name} is unavailable: {status.reason}" for status in engines() if status.reason]
 
 
-def _attempts(graph: GraphView, device_ids: Sequence[str]) -> list[Assignment]:
+def _attempts(graph: GraphView, devices: Sequence[object]) -> list[Assignment]:
     """The assignment on the first device that covers the graph, or else those on every device."""
     attempts: list[Assignment] = []
-    for device_id in device_ids:
-        attempt = assign(graph, [[Candidate(*pair) for pair in registry().on_device(device_id)]])
+    for device in devices:
+        attempt = assign(graph, [[Candidate(*pair) for pair in registry().on_device(device)]])
         if _covers(graph, attempt):
             for earlier in attempts:
                 attempt.note_refusals(earlier)
@@ -137,13 +137,13 @@ def _default_devices() -> list[str]:
     return [*dict.fromkeys(discrete), HOST.id]
 
 
-def _candidate(name: str, devices: Sequence[Device], *wishes: str | None) -> Candidate:
+def _candidate(name: str, devices: Sequence[Device], *wishes: object) -> Candidate:
     """The engine on the first wished-for device that it has, or else on its best."""
-    wished = (device for wish in wishes for device in devices if device.id == wish)
+    wished = (device for wish in wishes if wish is not None and (device := registry().find(name, wish)))
     return Candidate(registry().engines[name], next(wished, devices[0]))
 
 
-def _named(engine: str | Sequence[str], device: str | None, example_device: str | None) -> Tiers:
+def _named(engine: str | Sequence[str], device: object, example_device: str | None) -> Tiers:
     names = [engine] if isinstance(engine, str) else engine
     if not (isinstance(names, Sequence) and names and all(isinstance(name, str) for name in names)):
         raise NotSupportedError(f"engine= takes a name or a list of at least one, got {engine!r}", "BAD_PARAM")
@@ -153,7 +153,7 @@ def _named(engine: str | Sequence[str], device: str | None, example_device: str 
         if status.reason:
             raise NotSupportedError(f"engine {name!r} is unavailable: {status.reason}")
         candidates.append(_candidate(name, status.devices, device, example_device))
-    if device is not None and all(candidate.device.id != device for candidate in candidates):
+    if device is not None and not any(registry().find(name, device) for name in names):
         raise NotSupportedError(f"device {device!r} was asked for, but there is only {', '.join(map(str, candidates))}")
     return [[candidate] for candidate in candidates]
 

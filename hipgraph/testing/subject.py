@@ -35,10 +35,11 @@ class Subject:
         for status in statuses:
             if status.reason:
                 raise NotSupportedError(f"engine {status.name!r} is unavailable: {status.reason}")
-        devices = {device.id: device for device in statuses[0].devices}
-        if self.device is not None and self.device not in devices:
-            raise NotSupportedError(f"engine {self.engine!r} has no device {self.device!r}, only {', '.join(devices)}")
-        return devices[self.device or next(iter(devices))]
+        devices = statuses[0].devices
+        if device := devices[0] if self.device is None else registry().find(self.engine, self.device):
+            return device
+        known = ", ".join(device.id for device in devices)
+        raise NotSupportedError(f"engine {self.engine!r} has no device {self.device!r}, only {known}")
 
     def share(self, graph: Graph) -> tuple[GraphView, set[NodeInfo]]:
         """The nodes that the engine takes, alone or in groups. It builds nothing, and raises if there are none."""

@@ -11,9 +11,9 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 from hipgraph_cupy.gpu import Gpu
-from hipgraph_opencl import launcher
 from hipgraph_opencl.dialect import GPU
-from hipgraph_opencl.queues import queues
+from hipgraph_opencl.launcher import HostLauncher
+from hipgraph_opencl.queues import queue_of
 
 from hipgraph import compiler
 from hipgraph.plugin import Engine, Launcher, Support, hookimpl, raw_bytes
@@ -78,16 +78,14 @@ class Simulator(Engine):
         return Support.yes(1)
 
     def build(self, part, device):
-        queue, steps = queues()["cpu"], []
+        queue, steps = queue_of(device), []
         for stage in compiler.fused_stages(part, HARDWARE):
             kernel, job = HARDWARE.generate(stage)
             if job.is_triton:
                 steps.append(kernel.step((kernel, interpreted(kernel, self.folder)), Interpreter()))
             else:
                 kernel = compiler.c_kernel(stage, HARDWARE, GPU)
-                steps.append(
-                    kernel.step((kernel, launcher.program_for(kernel.source, queue)), launcher.Enqueuer(queue, set()))
-                )
+                steps.append(kernel.step((kernel, queue.program(kernel.source)), HostLauncher(queue, set())))
         return steps
 
 

@@ -8,7 +8,7 @@ from runtime.mocks import Card, Mock, chain, whole
 
 import hipgraph as hg
 from hipgraph.plugin import HOST, TensorInfo
-from hipgraph.runtime.arena import ALIGNMENT, plan_arena
+from hipgraph.runtime.arena import ALIGNMENT, plan_arenas
 
 X = whole(4, 6)
 
@@ -19,7 +19,8 @@ def test_live_tensors_never_overlap_and_dead_ones_are_reused(seed):
     tensors = [TensorInfo.scratch(int(2 ** rng.uniform(0, 16))) for _ in range(120)]
     lives = {tensor: range(start, start + rng.integers(1, 12)) for start, tensor in enumerate(tensors)}
     steps = range(max(life.stop for life in lives.values()))
-    offsets, nbytes = plan_arena([[t for t, life in lives.items() if step in (life[0], life[-1])] for step in steps])
+    uses = [[t for t, life in lives.items() if step in (life[0], life[-1])] for step in steps]
+    ((offsets, nbytes),) = plan_arenas(uses)
     peak = 0
     for step in steps:
         spans = sorted((offsets[t], offsets[t] + t.nbytes) for t, life in lives.items() if step in life)
@@ -32,7 +33,7 @@ def test_live_tensors_never_overlap_and_dead_ones_are_reused(seed):
 def test_neighbouring_holes_merge():
     small, large = [TensorInfo.scratch(ALIGNMENT) for _ in range(3)], TensorInfo.scratch(3 * ALIGNMENT)
     pin = TensorInfo.scratch(1)
-    assert plan_arena([[*small, pin], small[:1], small[1:2], [large, pin]]).nbytes == 4 * ALIGNMENT
+    assert plan_arenas([[*small, pin], small[:1], small[1:2], [large, pin]])[0].nbytes == 4 * ALIGNMENT
 
 
 def test_a_chain_needs_room_for_two_tensors(install):

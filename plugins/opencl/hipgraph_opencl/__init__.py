@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from hipgraph import compiler
-from hipgraph.plugin import DataType, Device, Engine, GraphView, NodeInfo, Step, Support, hookimpl
+from hipgraph.plugin import HOST, ArrayKind, DataType, Device, Engine, GraphView, NodeInfo, Step, Support, hookimpl
+from hipgraph_opencl.arrays import OpenclArrays
 
 HIPGRAPH_API_VERSION = 1
 
@@ -20,30 +21,47 @@ class OpenclEngine(Engine):
 
         return [queue.device for queue in queues().values()]
 
+    def find_device(self, wish: object) -> Device | None:
+        from hipgraph_opencl import contexts, naming
+
+        return contexts.find(wish) or naming.find(wish)
+
+    def device_name(self, device: Device) -> str:
+        from hipgraph_opencl.queues import queue_of
+
+        return queue_of(device).name
+
     def library_versions(self) -> object:
         from hipgraph_opencl.queues import queues
 
         return [queue.fingerprint for queue in queues().values()]
 
     def support(self, node: NodeInfo, graph: GraphView, device: Device) -> Support:
-        from hipgraph_opencl.queues import queues
+        from hipgraph_opencl.launcher import oversized
+        from hipgraph_opencl.queues import queue_of
 
-        queue = queues()[device.id]
+        queue = queue_of(device)
         types = {node.compute_data_type, *(tensor.data_type for tensor in node.tensors if tensor.value is None)}
         if DataType.DOUBLE in types and not queue.has_doubles:
             return Support.no(f"{queue.name} has no double precision")
-        for tensor in node.tensors:
-            if tensor.nbytes > queue.max_buffer_bytes:
-                return Support.no(f"{tensor} takes {tensor.nbytes:,} bytes, more than one buffer of {queue.name} holds")
+        if problem := oversized(node.tensors, queue):
+            return Support.no(problem)
         return Support.yes(rank=50)
 
     def build(self, part: GraphView, device: Device) -> Sequence[Step]:
-        from hipgraph_opencl.launcher import build_steps
-        from hipgraph_opencl.queues import queues
+        from hipgraph_opencl.launcher import DeviceLauncher, HostLauncher, build_steps
+        from hipgraph_opencl.queues import queue_of
 
-        return build_steps(part, queues()[device.id])
+        queue = queue_of(device)
+        launcher = HostLauncher(queue, {*part.inputs, *part.outputs}) if device is HOST else DeviceLauncher()
+        return build_steps(part, queue, launcher)
 
 
 @hookimpl
 def hipgraph_engines() -> Sequence[Engine]:
     return [OpenclEngine()]
+
+
+@hookimpl
+def hipgraph_array_kinds() -> Sequence[ArrayKind]:
+    return [OpenclArrays()]

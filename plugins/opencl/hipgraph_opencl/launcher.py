@@ -1,48 +1,37 @@
 """Compiles a part's kernels, and enqueues them."""
 
 import struct
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import pyopencl as cl
 
 from hipgraph import compiler
 from hipgraph.compiler import Kernel
-from hipgraph.plugin import (
-    HOST,
-    Arguments,
-    GraphView,
-    Launcher,
-    Memory,
-    Region,
-    Runner,
-    Step,
-    Stream,
-    TensorInfo,
-    raw_bytes,
-)
-from hipgraph_opencl.queues import Queue, check_process
+from hipgraph.errors import NotSupportedError
+from hipgraph.plugin import Arguments, GraphView, Launcher, Memory, Runner, Step, Stream, TensorInfo, raw_bytes
+from hipgraph_opencl.queues import Queue
+
+_keeper = ThreadPoolExecutor(1, "hipgraph-opencl")  # holds fragile blocks until their work is done
 
 
-def build_steps(part: GraphView, queue: Queue) -> list[Step]:
+def build_steps(part: GraphView, queue: Queue, launcher: Launcher) -> list[Step]:
     stages = compiler.fused_stages(part, queue.target)
     kernels = [compiler.c_kernel(stage, queue.target, queue.dialect) for stage in stages]
-    programs = compiler.in_parallel(lambda source: program_for(source, queue), (kernel.source for kernel in kernels))
-    launcher = Enqueuer(queue, {*part.inputs, *part.outputs})
+    if problem := oversized((tensor for kernel in kernels for tensor in kernel.tensors), queue):
+        raise NotSupportedError(problem)
+    programs = compiler.in_parallel(queue.program, (kernel.source for kernel in kernels))
     return [kernel.step((kernel, programs[kernel.source]), launcher) for kernel in kernels]
 
 
-@lru_cache(maxsize=1024)
-def program_for(source: str, queue: Queue) -> Any:
-    context = queue.commands.context
-
-    def compile() -> bytes:
-        program = cl.Program(context, source).build(queue.options, cache_dir=False)
-        return bytes(program.get_info(cl.program_info.BINARIES)[0])
-
-    binary = compiler.cached(("opencl", *queue.fingerprint, source), compile)
-    return cl.Program(context, [queue.native], [binary]).build(queue.options)
+def oversized(tensors: Iterable[TensorInfo], queue: Queue) -> str | None:
+    for tensor in tensors:
+        if tensor.nbytes > queue.max_buffer_bytes:
+            which = "a temporary" if tensor.uid is None else tensor
+            limit = f"the {queue.max_buffer_bytes:,} that one buffer of {queue.name} holds"
+            return f"{which} takes {tensor.nbytes:,} bytes, more than {limit}"
+    return None
 
 
 class _Launch:
@@ -51,73 +40,126 @@ class _Launch:
     def __init__(self, kernel: Kernel, program: Any) -> None:
         self.kernel, self.native = kernel, cl.Kernel(program, kernel.name)
         self.global_size, self.local_size = (0,), (kernel.threads,)
+        self._values: dict[int, bytes] = {}
 
-    def point(self, place: int, region: Region) -> None:
-        self.native.set_arg(2 * place, region.block)
-        self.native.set_arg(2 * place + 1, struct.pack("q", region.offset))
+    def point(self, place: int, buffer: Any, offset: int) -> None:
+        self.native.set_arg(2 * place, buffer)
+        self._set(2 * place + 1, struct.pack("q", offset))
 
     def resize(self, arguments: Arguments) -> None:
         kernel = self.kernel
         self.global_size = (kernel.group_count(arguments) * kernel.threads,)
         for place, packed in enumerate(kernel.packed_params(arguments), 2 * len(kernel.tensors)):
-            self.native.set_arg(place, packed)
+            self._set(place, packed)
+
+    def _set(self, place: int, value: bytes) -> None:
+        """pyopencl takes a hundred times longer to set a number than a buffer."""
+        if self._values.get(place) != value:
+            self.native.set_arg(place, value)
+            self._values[place] = value
 
 
-class Enqueuer(Launcher):
+class _Batch:
+    """The launches of consecutive steps."""
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self.written = {tensor for step in steps for tensor in step.writes}
+        self._launches = [_Launch(*step.work) for step in steps]
+        self._users: dict[TensorInfo, list[tuple[_Launch, int]]] = {}
+        for launch in self._launches:
+            for place, tensor in enumerate(launch.kernel.tensors):
+                self._users.setdefault(tensor, []).append((launch, place))
+        self._buffers: dict[TensorInfo, Any] = {}
+        self._sized_for: Arguments | None = None
+
+    def point(self, tensor: TensorInfo, buffer: Any, offset: int = 0) -> None:
+        for launch, place in self._users[tensor]:
+            launch.point(place, buffer, offset)
+
+    def fix(self, tensor: TensorInfo, buffer: Any, offset: int = 0) -> None:
+        """For good. A kernel does not keep its arguments alive."""
+        self._buffers[tensor] = buffer
+        self.point(tensor, buffer, offset)
+
+    def enqueue(self, commands: Any, arguments: Arguments, awaited: list[Any] | None = None) -> Any:
+        """Returns the event of the last kernel."""
+        if arguments is not self._sized_for:
+            self._sized_for = None
+            for launch in self._launches:
+                launch.resize(arguments)
+            self._sized_for = arguments
+        is_unordered = commands.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
+        for launch in self._launches:
+            event = cl.enqueue_nd_range_kernel(
+                commands, launch.native, launch.global_size, launch.local_size, None, awaited
+            )
+            awaited = [event] if is_unordered else None
+        return event
+
+
+class DeviceLauncher(Launcher):
+    """Enqueues on the call's queue, after the events of the blocks that it touches, and does not wait."""
+
+    def record(
+        self, steps: Sequence[Step], owned: Mapping[TensorInfo, Memory], borrowed: Mapping[TensorInfo, int]
+    ) -> Runner:
+        batch = _Batch(steps)
+        for tensor, (block, offset) in owned.items():
+            batch.fix(tensor, block.buffer, offset)
+        arenas = list({region.block for tensor, region in owned.items() if tensor.data is None})
+        results = [slot for tensor, slot in borrowed.items() if tensor in batch.written]
+
+        def run(memories: Sequence[Memory], arguments: Arguments, stream: Stream) -> None:
+            blocks = list(arenas)
+            for tensor, slot in borrowed.items():
+                block, offset = memories[slot]
+                batch.point(tensor, block.buffer, offset)
+                blocks.append(block)
+            awaited = [event for block in blocks for event in block.events]
+            done = batch.enqueue(stream, arguments, awaited)
+            stream.flush()  # or another queue might wait for the event for ever
+            for block in (*arenas, *(memories[slot].block for slot in results)):
+                block.written_by(done, awaited)
+            if fragile := [block for block in blocks if block.is_fragile]:
+                _keeper.submit(lambda _: done.wait(), fragile)
+
+        return run
+
+
+class HostLauncher(Launcher):
+    """Lends the host's arrays to a CPU device, with no copy, and waits for the results."""
+
     def __init__(self, queue: Queue, boundary: set[TensorInfo]) -> None:
+        """`boundary` has the tensors that other engines may touch."""
         self._queue, self._boundary = queue, boundary
 
     def record(
         self, steps: Sequence[Step], owned: Mapping[TensorInfo, Memory], borrowed: Mapping[TensorInfo, int]
     ) -> Runner:
-        commands, on_host = self._queue.commands, self._queue.device is HOST
-        launches = [_Launch(*step.work) for step in steps]
-        written = {tensor for step in steps for tensor in step.writes}
+        batch, context = _Batch(steps), self._queue.commands.context
+
+        def lend(tensor: TensorInfo, array: Memory) -> Any:
+            access = cl.mem_flags.READ_WRITE if tensor in batch.written else cl.mem_flags.READ_ONLY
+            return cl.Buffer(context, access | cl.mem_flags.USE_HOST_PTR, 0, raw_bytes(array))
+
         # OpenCL may cache host memory, so what the host also touches is lent to it anew for each call.
-        lent = [t for t in owned if on_host and t in self._boundary and t.data is None]
-        users: dict[TensorInfo, list[tuple[_Launch, int]]] = {tensor: [] for tensor in (*borrowed, *lent)}
-        fixed = {t: self._region(memory, t in written) for t, memory in owned.items() if t not in users}
-        for launch in launches:
-            for place, tensor in enumerate(launch.kernel.tensors):
-                if tensor in fixed:
-                    launch.point(place, fixed[tensor])
-                else:
-                    users[tensor].append((launch, place))
-        sized_for: list[Arguments | None] = [None]
+        shared = {t: array for t, array in owned.items() if t in self._boundary and t.data is None}
+        for tensor in owned.keys() - shared.keys():
+            batch.fix(tensor, lend(tensor, owned[tensor]))
 
         def run(memories: Sequence[Memory], arguments: Arguments, stream: Stream) -> None:
-            check_process()
-            regions = {
-                t: self._region(memories[borrowed[t]] if t in borrowed else owned[t], t in written) for t in users
-            }
-            for tensor, region in regions.items():
-                for launch, place in users[tensor]:
-                    launch.point(place, region)
-            if arguments is not sized_for[0]:
-                for launch in launches:
-                    launch.resize(arguments)
-                sized_for[0] = arguments
+            commands = self._queue.commands
+            arrays = shared | {tensor: memories[slot] for tensor, slot in borrowed.items()}
+            lent = {tensor: lend(tensor, array) for tensor, array in arrays.items()}
+            for tensor, buffer in lent.items():
+                batch.point(tensor, buffer)
             try:
-                for launch in launches:
-                    cl.enqueue_nd_range_kernel(commands, launch.native, launch.global_size, launch.local_size)
-                if on_host:
-                    for tensor in written & regions.keys():
-                        _return_to_host(commands, regions[tensor].block)
+                batch.enqueue(commands, arguments)
+                # Reading a buffer into its own host memory is the specified way to make that memory current.
+                # Dropping the event of a read waits for it, so they are held until all are queued.
+                results = [buffer for tensor, buffer in lent.items() if tensor in batch.written]
+                cl.wait_for_events([cl.enqueue_copy(commands, b.hostbuf, b, is_blocking=False) for b in results])
             finally:
-                if on_host:
-                    commands.finish()
+                commands.finish()
 
-        run.keeps_alive = fixed  # type: ignore[attr-defined]
         return run
-
-    def _region(self, memory: Memory, is_written: bool) -> Region:
-        if isinstance(memory, Region):
-            return memory
-        access = cl.mem_flags.READ_WRITE if is_written else cl.mem_flags.READ_ONLY
-        context = self._queue.commands.context
-        return Region(cl.Buffer(context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=raw_bytes(memory)), 0)
-
-
-def _return_to_host(commands: Any, buffer: Any) -> None:
-    """Reading a buffer into its own host memory is the specified way to make that memory current."""
-    cl.enqueue_copy(commands, buffer.hostbuf, buffer, is_blocking=False)

@@ -1,122 +1,146 @@
-"""The OpenCL devices of this machine, each with its context and queue."""
+"""The OpenCL devices of this machine, each with its traits, its compiler and a queue."""
 
-import ctypes
-import os
 import threading
-from functools import cache, cached_property
-from typing import Any
-from weakref import WeakSet
+from functools import cache, cached_property, lru_cache
+from typing import Any, NamedTuple
 
 import pyopencl as cl
 
+from hipgraph import compiler
 from hipgraph.compiler import Dialect, Target
-from hipgraph.errors import ExecutionError, NotSupportedError
-from hipgraph.plugin import HOST, Bytes, Device, Region, Stream
+from hipgraph.errors import NotSupportedError
+from hipgraph.plugin import HOST, Device
+from hipgraph_opencl.device import OpenclDevice
 from hipgraph_opencl.dialect import CPU, GPU
+from hipgraph_opencl.process import check_process, live
 
-_OPENED_BY = os.getpid()
 _lock = threading.Lock()
-_live: WeakSet[Any] = WeakSet()  # queues and buffers
-
-
-def _keep_for_the_parent() -> None:
-    """A forked child shares them with its parent, and releasing one there would destroy it for both."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(_live)))
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_keep_for_the_parent)
-
-
-def check_process() -> None:
-    """OpenCL runtimes hang or crash in a forked child, even with a new context."""
-    if os.getpid() != _OPENED_BY:
-        raise ExecutionError("OpenCL was opened before this process forked; use the 'spawn' start method")
+_PROBE = "kernel void probe(global float* x, long n) { x[n] = exp(x[n]); }"
+_CURE = (
+    "install a runtime that works here, such as Debian's pocl-opencl-icd or conda-forge's pocl, "
+    "and pip uninstall pocl-binary-distribution if pyopencl[pocl] brought it"
+)
 
 
 class Queue:
-    def __init__(self, native: Any, device_id: str) -> None:
-        self.native, self.name = native, native.name.strip()
+    device: Device  # set by whoever gives it an id
+
+    def __init__(self, native: Any, context: Any = None) -> None:
+        """Without a `context`, it makes its own at first use."""
+        self.native, self._context = native, context
+        self.names = native.platform.name.strip(), native.name.strip()
+        self.name = ": ".join(self.names)
         self.is_cpu = bool(native.type & cl.device_type.CPU) and not native.type & cl.device_type.GPU
-        self.device: Device = HOST if device_id == HOST.id else OpenclDevice(device_id, self)
         self.has_doubles = bool(native.double_fp_config)
-        self.max_buffer_bytes: int = native.max_mem_alloc_size
+        self.max_buffer_bytes: int = native.max_mem_alloc_size // 256 * 256
         self.dialect: Dialect = CPU if self.is_cpu else GPU
         self.target = Target(
             is_gpu=not self.is_cpu,
             cores=native.max_compute_units,
+            has_byte_dot=True,
             vector_bytes=max(16, 4 * native.native_vector_width_float) if self.is_cpu else 16,
-            max_threads=1 << min(native.max_work_group_size, 256).bit_length() - 1,
+            max_threads=1 << min(native.max_work_group_size, native.max_work_item_sizes[0], 256).bit_length() - 1,
+            local_bytes=native.local_mem_size,
+            cache_bytes=native.global_mem_cache_size,
         )
         exact_division = native.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-        self.options = "-w" + " -cl-fp32-correctly-rounded-divide-sqrt" * bool(exact_division)
+        self.options = "-w -cl-std=CL1.2" + " -cl-fp32-correctly-rounded-divide-sqrt" * bool(exact_division)
         self.fingerprint = (native.platform.version, native.name, native.version, native.driver_version, self.options)
+        self.program = lru_cache(maxsize=1024)(self._load)  # not shared, so that it goes when the context does
+        self._lock = threading.Lock()
 
     @cached_property
     def _opened(self) -> Any:
-        _live.add(self)
-        return cl.CommandQueue(cl.Context([self.native]))
+        live.add(self)
+        self._context = self._context or cl.Context([self.native])
+        return cl.CommandQueue(self._context, self.native)
 
     @property
     def commands(self) -> Any:
-        """The one in-order queue, made at first use."""
+        """An in-order queue, made at first use."""
         check_process()
-        with _lock:
+        with self._lock:
             return self._opened
 
-    def finish(self) -> None:
-        self.commands.finish()
+    def holds(self, context: Any, native: Any) -> bool:
+        """It opens nothing to answer."""
+        return bool(self._context is not None and self._context == context and self.native == native)
+
+    @cached_property
+    def defect(self) -> str | None:
+        """Why the device cannot be used. Once a kernel of its runtime is in the cache, asking opens nothing."""
+        native = self.native
+        if not (native.available and native.compiler_available):
+            return "it is switched off or has no compiler"
+        if native.profile != "FULL_PROFILE" and "cles_khr_int64" not in native.extensions.split():
+            return "it has no 64-bit integers, which kernels need for offsets and sizes"
+        try:
+            self._binary(_PROBE)
+        except cl.Error as error:
+            lines = [line.strip() for line in str(error).splitlines()]
+            cause = next((line for line in lines if "error" in line), lines[0])
+            return f"its runtime cannot build an OpenCL 1.2 kernel ({cause}); {_CURE}"
+        return None
+
+    def _binary(self, source: str) -> bytes:
+        def compile() -> bytes:
+            program = cl.Program(self.commands.context, source).build(self.options, [self.native], cache_dir=False)
+            return bytes(program.binaries[program.devices.index(self.native)])
+
+        return compiler.cached(("opencl", *self.fingerprint, source), compile)
+
+    def _load(self, source: str) -> Any:
+        program = cl.Program(self.commands.context, [self.native], [self._binary(source)])
+        return program.build(self.options, [self.native])
 
 
-class _Block(cl.Buffer):  # type: ignore[misc]
-    """A buffer that weak references can name."""
+class Listed(NamedTuple):
+    place: tuple[int, int]  # of the platform and the device, in OpenCL's own lists
+    queue: Queue
+
+    def __str__(self) -> str:
+        defect = f" is unusable: {self.queue.defect}" if self.queue.defect else ""
+        return f"opencl:{self.place[0]}:{self.place[1]} ({self.queue.name}){defect}"
 
 
-class OpenclDevice(Device):
-    """A device with memory of its own. A CPU needs none: its kernels work on the host's arrays in place."""
-
-    def __init__(self, device_id: str, queue: Queue) -> None:
-        self.id, self.name, self._queue = device_id, queue.name, queue
-        self.is_discrete = not queue.is_cpu and not queue.native.host_unified_memory
-
-    def allocate(self, nbytes: int) -> Any:
-        block = _Block(self._queue.commands.context, cl.mem_flags.READ_WRITE, nbytes)
-        _live.add(block)
-        return block
-
-    def upload(self, memory: Region, data: Bytes, stream: Stream) -> None:
-        cl.enqueue_copy(self._queue.commands, memory.block, data, dst_offset=memory.offset)
-
-    def download(self, memory: Region, data: Bytes, stream: Stream) -> None:
-        cl.enqueue_copy(self._queue.commands, data, memory.block, src_offset=memory.offset)
-
-    def synchronize(self, stream: Stream) -> None:
-        self._queue.finish()
-
-
-def queues() -> dict[str, Queue]:
-    """By device id, GPUs first. The first CPU is the shared device `cpu`; the others are `opencl:N`."""
+def listed() -> list[Listed]:
+    """Every device, whether it works or not."""
     check_process()
     with _lock:
         return _discover()
 
 
+def queues() -> dict[str, Queue]:
+    """Those that work, by device id, with discrete GPUs first."""
+    usable = [queue for _, queue in listed() if not queue.defect]
+    if listed() and not usable:
+        raise NotSupportedError("; ".join(map(str, listed())))
+    return {queue.device.id: queue for queue in sorted(usable, key=lambda queue: not queue.device.is_discrete)}
+
+
+def queue_of(device: Device) -> Queue:
+    return device.queue if isinstance(device, OpenclDevice) else queues()[device.id]
+
+
 @cache
-def _discover() -> dict[str, Queue]:
+def _discover() -> list[Listed]:
+    """The first CPU that works is the shared device `cpu`, and the others are `opencl:N`."""
     try:
         platforms = cl.get_platforms()
     except cl.Error:
         raise NotSupportedError("no OpenCL runtime is installed; on Debian, install pocl-opencl-icd") from None
-    found: dict[str, Queue] = {}
-    for native in (device for platform in platforms for device in _devices_of(platform)):
-        is_host = native.type == cl.device_type.CPU and HOST.id not in found
-        device_id = HOST.id if is_host else f"opencl:{len(found.keys() - {HOST.id})}"
-        found[device_id] = Queue(native, device_id)
-    return dict(sorted(found.items(), key=lambda item: not item[1].device.is_discrete))
+    found = [Listed((p, d), queue) for p, platform in enumerate(platforms) for d, queue in enumerate(_on(platform))]
+    usable = [queue for _, queue in found if not queue.defect]
+    if host := next((queue for queue in usable if queue.is_cpu), None):
+        host.device = HOST
+        usable.remove(host)
+    for number, queue in enumerate(usable):
+        queue.device = OpenclDevice(f"opencl:{number}", queue)
+    return found
 
 
-def _devices_of(platform: Any) -> list[Any]:
+def _on(platform: Any) -> list[Queue]:
     try:
-        return [device for device in platform.get_devices() if device.available and device.compiler_available]
+        return [Queue(native) for native in platform.get_devices()]
     except cl.Error:  # a platform with no device reports that as an error
         return []
