@@ -1,6 +1,7 @@
 """The benchmarks compare like with like, and time nothing that is wrong."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -83,11 +84,13 @@ def test_a_quantized_row_stays_close_to_its_float_row(name):
 
 
 def test_the_command_goes_on_after_a_failure(tmp_path):
-    need_module("torch")
+    need_module("pyopencl")
     options = ["--device=cpu", "--rows=softmax-small", "--peers=eager", f"--json={tmp_path / 'out.json'}"]
-    command = [sys.executable, "-m", "benchmarks", *options, "--engines", "numpy", "absent"]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    command = [sys.executable, "-m", "benchmarks", *options, "--engines", "numpy", "absent", "opencl:0"]
+    env = os.environ | {"POCL_DEVICES": "pthread pthread"}  # the second takes pyopencl arrays, as a GPU does
+    done = subprocess.run(command, env=env, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     result = json.loads((tmp_path / "out.json").read_text())["softmax-small"]
     assert done.returncode == 1
     assert "FAILED softmax-small, absent" in done.stdout
+    assert result["seconds"].keys() == {"eager", "numpy", "opencl:0"}
     assert result["ratio"] == result["seconds"]["eager"] / result["seconds"]["numpy"]
