@@ -2,8 +2,10 @@
 
 import copy
 import gc
+import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import ml_dtypes
@@ -53,14 +55,24 @@ def chained(x):
 
 @contextmanager
 def held_back(queue):
-    """Nothing that is enqueued inside runs until the end, so a call that blocked would hang."""
+    """Nothing that is enqueued inside runs until the end. A call that blocks is set free after a while, and fails."""
     gate = cl.UserEvent(queue.context)
     cl.enqueue_barrier(queue, wait_for=[gate])
-    try:
-        yield
-    finally:
+    finished = threading.Event()
+
+    def open_gate():
+        in_time = finished.wait(30)
         gate.set_status(cl.command_execution_status.COMPLETE)
         queue.flush()
+        return in_time
+
+    with ThreadPoolExecutor(1) as pool:
+        opened = pool.submit(open_gate)
+        try:
+            yield
+        finally:
+            finished.set()
+    assert opened.result(), "a call waited for the queue"
 
 
 def is_pending(array):
@@ -170,9 +182,10 @@ def test_arrays_and_plans_may_go_while_their_work_is_queued(queue, is_pooled):
     other = cl.CommandQueue(queue.context)
     pool = tools.MemoryPool(tools.ImmediateAllocator(queue)) if is_pooled else None
     x = cla.to_device(queue, X, allocator=pool)
+    plan = chain(x).build()
     with held_back(other):
-        y = chain(x).build()(x=x, stream=other)["y"]
-        del x
+        y = plan(x=x, stream=other)["y"]
+        del x, plan
         gc.collect()
         junk = cla.to_device(queue, X * 0, allocator=pool)
     np.testing.assert_array_equal(y.get(), chained(X))

@@ -109,3 +109,16 @@ def test_a_bad_workspace_is_refused(install, make, message):
     with pytest.raises(hg.HipgraphError, match=message):
         chain().build().execute({"x": block[:96].view(np.float32).reshape(4, 6), "y": y}, make(block))
     assert not y.any()
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_arenas_keep_within_a_devices_limit(seed):
+    rng = np.random.default_rng(seed)
+    tensors = [TensorInfo.scratch(int(rng.integers(1, 4097))) for _ in range(60)]
+    uses = [tensors[step : step + 8] for step in range(60)]
+    arenas = plan_arenas(uses, 4096)
+    assert max(arena.nbytes for arena in arenas) <= 4096 and len(arenas) <= 8
+    starts = {t: 4096 * number + start for number, arena in enumerate(arenas) for t, start in arena.offsets.items()}
+    for live in uses:
+        spans = sorted((starts[t], starts[t] + t.nbytes) for t in live)
+        assert all(low[1] <= high[0] for low, high in itertools.pairwise(spans))
