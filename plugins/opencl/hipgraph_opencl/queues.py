@@ -1,6 +1,7 @@
 """The OpenCL devices of this machine, each with its traits, its compiler and a queue."""
 
 import threading
+from contextlib import nullcontext
 from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -45,6 +46,10 @@ class Queue:
         )
         exact_division = native.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self.options = "-w -cl-std=CL1.2" + " -cl-fp32-correctly-rounded-divide-sqrt" * bool(exact_division)
+        # Oclgrind misreads some of what its optimizer emits, and two builds at once corrupt its heap.
+        is_oclgrind = self.names[0] == "Oclgrind"
+        self.options += " -cl-opt-disable" * is_oclgrind
+        self._building = threading.Lock() if is_oclgrind else nullcontext()
         self.fingerprint = (native.platform.version, native.name, native.version, native.driver_version, self.options)
         self.program = lru_cache(maxsize=1024)(self._load)  # not shared, so that it goes when the context does
         self._lock = threading.Lock()
@@ -90,8 +95,9 @@ class Queue:
         return compiler.cached(("opencl", *self.fingerprint, source), compile)
 
     def _load(self, source: str) -> Any:
-        program = cl.Program(self.commands.context, [self.native], [self._binary(source)])
-        return program.build(self.options, [self.native])
+        with self._building:
+            program = cl.Program(self.commands.context, [self.native], [self._binary(source)])
+            return program.build(self.options, [self.native])
 
 
 class Listed(NamedTuple):
