@@ -156,9 +156,9 @@ class HostLauncher(Launcher):
             try:
                 batch.enqueue(commands, arguments)
                 # Reading a buffer into its own host memory is the specified way to make that memory current.
-                # Dropping the event of a read waits for it, so they are held until all are queued.
+                # Dropping the event of a read waits for it, so they are held to the end.
                 results = [buffer for tensor, buffer in lent.items() if tensor in batch.written]
-                cl.wait_for_events([cl.enqueue_copy(commands, b.hostbuf, b, is_blocking=False) for b in results])
+                _reads = [cl.enqueue_copy(commands, b.hostbuf, b, is_blocking=False) for b in results]
             finally:
                 commands.finish()
 
