@@ -1,10 +1,13 @@
 """The compiler that every device shares. A provider gives it a Target and a Dialect, and launches its kernels."""
 
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
+
 from hipgraph.compiler.codegen.dialect import Dialect
 from hipgraph.compiler.codegen.nest import render
 from hipgraph.compiler.codegen.schedule import choose_schedule
 from hipgraph.compiler.ir import Stage
-from hipgraph.compiler.kernel import Kernel
+from hipgraph.compiler.kernel import Kernel, form_of
 from hipgraph.compiler.lowering import RULES, lower
 from hipgraph.compiler.passes.chain import Chain
 from hipgraph.compiler.passes.compensate import compensate
@@ -31,6 +34,7 @@ __all__ = [
     "cached",
     "fused_stages",
     "in_parallel",
+    "kernels_for",
 ]
 
 ATTRIBUTE_TYPES = frozenset(RULES)
@@ -44,4 +48,17 @@ def fused_stages(part: GraphView, target: Target) -> list[Stage]:
 
 
 def c_kernel(stage: Stage, target: Target, dialect: Dialect) -> Kernel:
-    return render(stage, choose_schedule(stage, target), dialect)
+    while (kernel := render(stage, choose_schedule(stage, target), dialect)).local_bytes > target.local_bytes:
+        target = replace(target, max_threads=kernel.threads // 2)
+    return kernel
+
+
+def kernels_for(stages: Iterable[Stage], write: Callable[[Stage], Kernel]) -> list[Kernel]:
+    """A kernel for each stage. `write` is called once for those that differ only in their tensors."""
+    written: dict[Hashable, Kernel] = {}
+    kernels = []
+    for stage in stages:
+        if (form := form_of(stage)) not in written:
+            written[form] = write(stage)
+        kernels.append(written[form].reused_for(stage))
+    return kernels

@@ -1,8 +1,8 @@
 """A generated kernel, with all that a provider needs to compile and launch it."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 
 from hipgraph.compiler import ir
 from hipgraph.compiler.ir import Buffer, Expr, Stage, Type
@@ -22,6 +22,8 @@ class Kernel:
     groups: Expr  # along one dimension
     threads: int  # in each group
     schedule: str  # for people
+    definitions: Sequence[str] = ()  # what `source` has before the function itself, each ending in a newline there
+    local_bytes: int = 0  # that it declares
 
     def group_count(self, arguments: Arguments) -> int:
         sizes = [e for e in ir.postorder([self.groups]) if e.op == "param"]
@@ -29,6 +31,11 @@ class Kernel:
 
     def packed_params(self, arguments: Arguments) -> list[bytes]:
         return [param.type.storage.numpy.type(_value(param, arguments)).tobytes() for param in self.params]
+
+    def reused_for(self, stage: Stage) -> "Kernel":
+        """The same code for another stage of the same form."""
+        own = [buffer.tensor for buffer in parameters(stage)]
+        return replace(self, stage=stage, tensors=[*own, *self.tensors[len(own) :]])
 
     def step(self, work: object, launcher: Launcher) -> Step:
         written = [buffer.tensor for buffer in self.stage.writes]
@@ -55,3 +62,20 @@ def kernel_name(stage: Stage) -> str:
 def parameters(stage: Stage) -> dict[Buffer, str]:
     """The name of each buffer in source code."""
     return {buffer: f"b{number}" for number, buffer in enumerate(dict.fromkeys((*stage.writes, *stage.reads)))}
+
+
+def form_of(stage: Stage) -> Hashable:
+    """Equal for stages that differ only in which tensors they touch, as the blocks of a network do."""
+    buffers, numbers = parameters(stage), {expr: number for number, expr in enumerate(stage.exprs)}
+
+    def label(expr: Expr) -> Hashable:
+        return (
+            buffers[expr.attr] if expr.op == "load" else None if expr.op == "mod" else expr.attr if expr.args else expr
+        )
+
+    return (
+        (kernel_name(stage), stage.outer, stage.inner, stage.is_contraction),
+        tuple((b.data_type, b.dims, b.strides, b.tensor.shape, b.tensor.alignment) for b in buffers),
+        tuple((expr.op, expr.type, label(expr), *map(numbers.get, expr.args)) for expr in numbers),
+        tuple((buffers[store.buffer], store.writes, *map(numbers.get, store.exprs)) for store in stage.stores),
+    )

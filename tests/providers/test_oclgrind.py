@@ -56,7 +56,9 @@ def grind(tmp_path):
     return run
 
 
-@pytest.mark.parametrize(("schedules", "options"), [("cpu", SMALL), ("gpu", STRICT), ("gpu", SMALL + STRICT)], ids=str)
+@pytest.mark.parametrize(
+    ("schedules", "options"), [("cpu", SMALL + STRICT), ("gpu", STRICT), ("gpu", SMALL + STRICT)], ids=str
+)
 def test_the_sample_is_clean(grind, schedules, options):
     report = grind(schedules, SAMPLE, options)
     assert report.splitlines() == SAMPLE, report[:4000]

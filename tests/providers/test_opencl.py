@@ -19,20 +19,26 @@ def opencl_devices(kind="tools"):
     return status.devices
 
 
-@pytest.fixture
-def as_gpu(monkeypatch):
-    opencl_devices()
+@pytest.fixture(scope="module")
+def as_gpu():
+    """A device in a new context, which gets the kernels of a GPU."""
+    device = opencl_devices()[0]
+    import pyopencl as cl
+    from hipgraph_opencl.contexts import device_for
     from hipgraph_opencl.dialect import GPU
-    from hipgraph_opencl.queues import queues
+    from hipgraph_opencl.queues import queue_of
 
-    for queue in queues().values():
-        monkeypatch.setattr(queue, "dialect", GPU)
-        monkeypatch.setattr(queue, "target", replace(queue.target, is_gpu=True, cores=16, vector_bytes=16))
+    device = device_for(cl.Context([queue_of(device).native]))
+    device.queue.dialect, device.queue.target = (
+        GPU,
+        replace(device.queue.target, is_gpu=True, cores=16, vector_bytes=16),
+    )
+    return device
 
 
-@pytest.mark.parametrize("name", list(ALL)[::4])
+@pytest.mark.parametrize("name", [*list(ALL)[::4], "reduction_keeps_every_nan"])
 def test_case_with_gpu_schedules(name, as_gpu):
-    result = check(Subject("opencl", rest=None), name)
+    result = check(Subject("opencl", as_gpu.id, rest=None), name)
     assert result.outcome == "passed", result.reason
 
 

@@ -74,6 +74,7 @@ def machine(monkeypatch, tmp_path):
     monkeypatch.setenv("HIPGRAPH_PROVIDERS", "numpy,opencl")
     monkeypatch.setattr(cl, "Program", Program)
     monkeypatch.setattr(queues.Queue, "commands", SimpleNamespace(context=None))
+    monkeypatch.setattr(queues.Queue, "is_host", property(lambda queue: queue.is_cpu))
     return install
 
 

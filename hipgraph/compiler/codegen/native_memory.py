@@ -13,17 +13,33 @@ from hipgraph.compiler.ir import Buffer, Expr, Store, Type
 from hipgraph.plugin import DataType, TensorInfo
 
 LONGEST_BLANK = 2**14  # elements
+LINE_BYTES = 64
+FAR_BYTES = 2**18  # a larger buffer is not likely to lie in the core's own cache
+AHEAD_BYTES = 4096
+AHEAD_TRIPS = 8  # at least, in a long inner loop that leaps, as down a column
+
+# Hints that OpenCL lacks, or has only for addresses inside a buffer. Other compilers go without.
+_FETCH = """#if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
+#define FETCH(address, is_written) __builtin_prefetch(address, is_written)
+#else
+#define FETCH(address, is_written)
+#endif"""
+_STREAM = """#if defined(__clang__) && defined(__x86_64__)
+#define STREAM(T, at, v) if ((size_t)(at) % sizeof(T) == 0) __builtin_nontemporal_store(v, (global T*)(at)); else
+#else
+#define STREAM(T, at, v)
+#endif"""
 
 # The slow ways, out of line: a tile of them unrolled takes seconds to compile.
 _LANE_LOOPS = {
-    "load": """__attribute__((noinline))
-{vector} load_{vector}(global const {type}* b, @ at, @ step, int{n} mask) {{
+    "load": """__attribute__((noinline, cold))
+{vector} load_{vector}_@(global const {type}* b, @ at, @ step, int{n} mask) {{
   {type} lanes[{n}]; int live[{n}]; vstore{n}(mask, 0, live);
   for (int l = 0; l < {n}; ++l) lanes[l] = live[l] ? b[at + l * step] : 0;
   return vload{n}(0, lanes);
 }}""",
-    "store": """__attribute__((noinline))
-void store_{vector}(global {type}* b, @ at, @ step, int{n} mask, {vector} v) {{
+    "store": """__attribute__((noinline, cold))
+void store_{vector}_@(global {type}* b, @ at, @ step, int{n} mask, {vector} v) {{
   {type} lanes[{n}]; int live[{n}]; vstore{n}(v, 0, lanes); vstore{n}(mask, 0, live);
   for (int l = 0; l < {n}; ++l) if (live[l]) b[at + l * step] = lanes[l];
 }}""",
@@ -33,12 +49,13 @@ void store_{vector}(global {type}* b, @ at, @ step, int{n} mask, {vector} v) {{
 class NativeMover(NativeWriter):
     def __init__(self, dialect: Dialect, buffers: Mapping[Buffer, str], lane: Expr) -> None:
         super().__init__(dialect, buffers, lane)
-        self._innermost = ir.ZERO
+        self._loops: list[Expr] = []  # in the order that they were opened
+        self._fetched: set[object] = set()
         self._blanks: dict[tuple[DataType, Expr], tuple[str, int]] = {}  # name and length, by type and content
 
     def bind(self, variable: Expr, text: str) -> None:
         super().bind(variable, text)
-        self._innermost = variable
+        self._loops.append(variable)
 
     def all_buffers(self) -> dict[Buffer, str]:
         found = super().all_buffers()
@@ -73,6 +90,8 @@ class NativeMover(NativeWriter):
             address = f"{self.buffers[buffer]} + {self.value(lowest)}"
         else:
             address = self._redirected(buffer, lowest, span, mask, fill)
+        for place in range(0, span, self.width) if step else ():
+            self._fetch_ahead(buffer, lowest + place, is_written=False)
         text = self._gathered(buffer, address, step) if step else f"*({address})"
         if not self.is_vector(mask):
             return self._variable(load, self._widened(text, buffer.data_type, bool(step)))
@@ -83,10 +102,31 @@ class NativeMover(NativeWriter):
         read = ir.node("register", load.type, (self.lane, ir.FALSE), self._variable(load, text))
         return self.value(ir.select(mask, read, 0))
 
+    def _fetch_ahead(self, buffer: Buffer, offset: Expr, is_written: bool) -> None:
+        """Asks for what this access will touch some trips later. The hardware's own guesses stop at each page."""
+        size, shift = buffer.data_type.itemsize, ir.terms(offset)[1]
+        line = buffer, offset - shift, shift * size // LINE_BYTES
+        if buffer.size * size < FAR_BYTES or line in self._fetched:
+            return
+        self._fetched.add(line)
+        ahead = AHEAD_BYTES
+        for loop in reversed([loop for loop in self._loops if loop in offset.vars]):
+            step = (ir.value_at(offset, {loop: 1}) - ir.value_at(offset, {})) * size
+            is_innermost = loop is self._loops[-1]
+            if is_innermost and abs(step) >= AHEAD_BYTES // 2 and 16 <= loop.hi < 64:
+                ahead //= 4  # each trip is in a row of its own, and all of those are fetched along the next loop
+            elif abs(step) * (loop.hi + 1) > 2 * ahead:
+                trips = max(-(-ahead // abs(step)), AHEAD_TRIPS if is_innermost and loop.hi >= 255 else 1)
+                address = f"{self.buffers[buffer]} + {self.value(offset - shift)} + ({shift + trips * step // size})"
+                self.helpers[_FETCH] = None
+                self.line(f"FETCH({address}, {int(is_written)});")
+                return
+
     def _redirected(self, buffer: Buffer, offset: Expr, span: int, mask: Expr, fill: Expr) -> str:
         """The address, or where `mask` fails one in a row of `fill`. The choice stays out of the innermost loop."""
-        moving = self._innermost * ir.terms(offset)[0].get(self._innermost, 0)
-        if self._innermost in mask.vars or not 0 <= moving.lo <= moving.hi < LONGEST_BLANK:
+        innermost = self._loops[-1]
+        moving = innermost * ir.terms(offset)[0].get(innermost, 0)
+        if innermost in mask.vars or not 0 <= moving.lo <= moving.hi < LONGEST_BLANK:
             moving = ir.ZERO
         key = _stored_as(buffer), fill
         name, length = self._blanks.get(key, (f"blank{len(self._blanks)}", 0))
@@ -124,20 +164,28 @@ class NativeMover(NativeWriter):
 
     def _store_run_of(self, stores: Sequence[Store]) -> None:
         buffer, (start, step) = stores[0].buffer, self._progression(stores[0].position[0])
-        values, conditions, slowly = [], [], []
-        for number, store in enumerate(stores):
+        values, conditions = [], []
+        for store in stores:
             self.value(store.value)
             values.append(self._kept(buffer, self._narrowed(self._operand(store.value, True), buffer.data_type, True)))
             mask = self.value(store.mask)
             conditions.append(f"all({mask})" if self.is_vector(store.mask) else mask)
-            place = start + number, step, self._operand(store.mask, True), values[-1]
-            slowly.append(f"{self._lane_loop_call('store', buffer, *place)};")
         address = f"{self.buffers[buffer]} + {self.value(start)}"
         with self.block(f"if ({' && '.join(dict.fromkeys(conditions))})"):
             for shift, count, text in self._turned(buffer, values, step):
-                self.line(f"{self._vector_at(buffer, f'{address} + ({shift})', count)} = {text};")
+                place = f"{address} + ({shift})"
+                write = f"{self._vector_at(buffer, place, count)} = {text};"
+                if buffer in self.streamed and count * buffer.data_type.itemsize == LINE_BYTES:
+                    self.helpers[_STREAM] = None
+                    write = f"STREAM({self._storage_vector(buffer, count)}, {place}, {text}) {write}"
+                elif count == self.width:
+                    self._fetch_ahead(buffer, start + shift, is_written=True)
+                self.line(write)
         if any(self.is_vector(store.mask) or store.mask is not stores[0].mask for store in stores):
-            self.line(f"else {{ {' '.join(slowly)} }}")
+            with self.block("else"):
+                for number, (store, value) in enumerate(zip(stores, values, strict=True)):
+                    mask = self._operand(store.mask, True)
+                    self.line(f"{self._lane_loop_call('store', buffer, start + number, step, mask, value)};")
 
     def _turned(self, buffer: Buffer, values: Sequence[str], step: int) -> Iterator[tuple[int, int, str]]:
         """The pieces that put lane l of value n at l * step + n: each one's place, length and text."""
@@ -172,7 +220,7 @@ class NativeMover(NativeWriter):
         type, vector = self.storage_name(buffer.data_type), self._storage_vector(buffer)
         self.helpers[_LANE_LOOPS[verb].format(type=type, vector=vector, n=self.width)] = None
         self.largest_index = max(self.largest_index, ir.reach(start + self.lane * step))
-        return f"{verb}_{vector}({', '.join([self.buffers[buffer], self.value(start), str(step), *rest])})"
+        return f"{verb}_{vector}_@({', '.join([self.buffers[buffer], self.value(start), str(step), *rest])})"
 
     def _vector_at(self, buffer: Buffer, address: str, length: int = 0) -> str:
         """A vector in memory at any address. vload and vstore mean the same, but PoCL moves bytes one at a time."""

@@ -13,7 +13,6 @@ from hipgraph.compiler.codegen.writer import INDEX, Writer
 from hipgraph.compiler.ir import Buffer, Expr, Reducer, Stage, State, Store, Type
 from hipgraph.compiler.kernel import Kernel, kernel_name, parameters
 
-UNROLLED_TERMS = 80  # copies of a sweep's body, over all the points of a tile
 UNROLLED_TRIPS = 8  # of a team along a row, which then stays in registers between sweeps
 EVEN_SHARE = 6  # pieces in each run on a CPU, so that one more or less does not matter
 
@@ -29,6 +28,7 @@ class _Nest:
         self.stage, self.schedule, self.dialect = stage, schedule, dialect
         self.lane = ir.var("lane", schedule.width)
         self.out = (NativeMover if dialect.native_vectors else Writer)(dialect, parameters(stage), self.lane)
+        self.out.streamed = stage.writes if schedule.streams else ()
         self.moves = accesses(stage)
         self.steps = {
             axis: schedule.tiles.get(axis, 1) * (schedule.width if axis is schedule.vector else 1)
@@ -40,6 +40,7 @@ class _Nest:
         self.teams = schedule.threads // schedule.team
         # Neighbouring threads must touch neighbouring memory: a team's along a row, or else those of other teams.
         self.member = self.thread % schedule.team if schedule.along_rows else self.thread // self.teams
+        self.has_vector_before = ir.TRUE  # whether this thread also does the tile before, along the lanes
         self.shared: dict[Type, int] = {}
 
     def kernel(self) -> Kernel:
@@ -53,9 +54,12 @@ class _Nest:
             for variables, members in sweeps.items():
                 self._store(variables, members)
         name, buffers = kernel_name(self.stage), self.out.all_buffers()
-        source, tensors = self._source(name, buffers), [buffer.tensor for buffer in buffers]
+        *definitions, function = self._source(name, buffers)
+        source, tensors = "\n".join([*definitions, function]), [buffer.tensor for buffer in buffers]
+        params, schedule = list(self.out.params), self.schedule
+        local_bytes = sum(size * type.storage.itemsize for type, size in self.shared.items())
         return Kernel(
-            name, source, self.stage, tensors, list(self.out.params), groups, self.schedule.threads, str(self.schedule)
+            name, source, self.stage, tensors, params, groups, schedule.threads, str(schedule), definitions, local_bytes
         )
 
     @contextmanager
@@ -68,10 +72,12 @@ class _Nest:
         total = ir.volume(self.counts[:shared])
         groups = ir.const(min(items, total.hi))
         group = self._group(groups)
+        begin, end = group * total // groups, (group + 1) * total // groups
         with ExitStack() as loops:
-            run = loops.enter_context(
-                self._loop(total, bounds=(group * total // groups, (group + 1) * total // groups))
-            )
+            run = loops.enter_context(self._loop(total, bounds=(begin, end)))
+            for place, axis in enumerate(list(self.steps)[:shared]):
+                if axis is self.schedule.vector:
+                    self.has_vector_before = run - ir.volume(self.counts[place + 1 : shared]) >= begin
             position = ir.unravel(run, self.counts[:shared])
             yield position + [loops.enter_context(self._loop(n)) for n in self.counts[shared:]], ir.TRUE, groups
 
@@ -106,12 +112,15 @@ class _Nest:
             start = ir.apply("min", block * step, axis.extent - step) if is_ragged else block * step
             lane, unit = (self.lane, self.schedule.width) if axis is self.schedule.vector else (ir.ZERO, 1)
             places = [start + offset for offset in range(0, step, unit)]
-            choices.append([(axis, place + lane, place + unit > block * step) for place in places])
+            may_repeat = self.has_vector_before if unit > 1 else ir.TRUE
+            # Lanes may be written twice, which keeps a vector whole, but never by two threads.
+            is_new = [(p + unit > block * step) & (may_repeat | (p + lane >= block * step)) for p in places]
+            choices.append([(axis, place + lane, fresh) for place, fresh in zip(places, is_new, strict=True)])
         stores = []
         for choice in itertools.product(*choices):
-            is_new = ir.every(fresh for _, _, fresh in choice) & is_active
+            mask = ir.every(fresh for _, _, fresh in choice) & is_active
             placed = self.stage.substituted({axis: place for axis, place, _ in choice})
-            stores += [store._replace(mask=store.mask & is_new) for store in placed.stores]
+            stores += [store._replace(mask=store.mask & mask) for store in placed.stores]
         return Stage((), self.stage.inner, tuple(stores), ())
 
     def _resolved(self, roots: list[Expr]) -> list[Expr]:
@@ -135,6 +144,7 @@ class _Nest:
             with self._sweep(variables, len(reductions)) as visits:
                 return self._absorbed(reductions, [None] * len(reductions), visits)
         registers: dict[object, Expr] = {}
+        starts: dict[Expr, Expr] = {}
         states: list[State] = []
         for reduction in reductions:
             keys = [(reduction.attr[0], *reduction.args[: n + 1]) for n in range(len(reduction.args))]
@@ -143,8 +153,9 @@ class _Nest:
                     varies = frozenset().union(*(member.vars for member in key[1:]))
                     slot = self.schedule.held if self.schedule.held in varies else None
                     registers[key] = out.register(start.type, has_lanes or self.lane in varies, slot)
-                    self._assign({registers[key]: start})
+                    starts[registers[key]] = start
             states.append(tuple(registers[key] for key in keys))
+        self._assign(starts)
         with self._sweep(variables, len(reductions), reductions) as visits:
             pairs = zip(states, self._absorbed(reductions, states, visits), strict=True)
             updates = {register: value for state, new in pairs for register, value in zip(state, new, strict=True)}
@@ -207,7 +218,7 @@ class _Nest:
 
     def _store(self, variables: Sequence[Expr], stores: Sequence[Store]) -> None:
         together = Stage((), (), tuple(stores), ())
-        with self._sweep(variables, len(stores) if self.schedule.held is None else UNROLLED_TERMS) as visits:
+        with self._sweep(variables, len(stores) if self.schedule.held is None else self.schedule.most_terms) as visits:
             placed = [
                 store._replace(mask=store.mask & valid)
                 for at, valid in visits
@@ -224,7 +235,8 @@ class _Nest:
     def _has_lanes(self, variables: Sequence[Expr]) -> bool:
         if not (variables and self.schedule.along_rows and self.schedule.width > 1):
             return False
-        return ir.alignment(memory_order(variables, self.moves)[-1].extent) % self.schedule.width == 0
+        extent, width = memory_order(variables, self.moves)[-1].extent, self.schedule.width
+        return ir.alignment(extent) % width == 0 or (bool(self.schedule.items) and extent.lo > width)
 
     def _looped(self, variables: Sequence[Expr], copies: int) -> Sequence[Expr]:
         """The leading vars, which get real loops. The rest are unrolled."""
@@ -232,7 +244,7 @@ class _Nest:
             variable = variables[count - 1]
             copies *= variable.hi + 1
             is_long = variable.hi >= 16 or not variable.extent.is_const or variable in self.schedule.unrolled
-            if copies > UNROLLED_TERMS or is_long:
+            if copies > self.schedule.most_terms or is_long:
                 return variables[:count]
         return ()
 
@@ -244,13 +256,15 @@ class _Nest:
                 looped = self._looped(variables, copies)
                 is_trimmed = bool(reductions) and len(looped) == len(variables)
                 places = [[loops.enter_context(self._loop(v.extent))] for v in looped[: len(looped) - is_trimmed]]
-                places += [loops.enter_context(self._live_loop(reductions))] if is_trimmed else []
+                if is_trimmed:
+                    opened = {v: index for v, (index,) in zip(looped, places, strict=False)}
+                    places.append(loops.enter_context(self._live_loop(ir.substitute(reductions, opened))))
                 places += [[ir.const(n) for n in range(v.hi + 1)] for v in variables[len(looped) :]]
                 yield [(dict(zip(variables, place, strict=True)), ir.TRUE) for place in itertools.product(*places)]
                 return
             ordered = memory_order(variables, self.moves)
             width, lane = (self.schedule.width, self.lane) if self._has_lanes(variables) else (1, ir.ZERO)
-            counts = [v.extent // width if v is ordered[-1] else v.extent for v in ordered]
+            counts = [ir.ceildiv(v.extent, width) if v is ordered[-1] else v.extent for v in ordered]
             total, team = ir.volume(counts), self.schedule.team
             trips = ir.ceildiv(total, team)
             is_short = trips.is_const and trips.hi <= UNROLLED_TRIPS
@@ -263,8 +277,14 @@ class _Nest:
             for trip in passes:
                 flat = trip * team + self.member
                 place = ir.unravel(ir.apply("min", flat, total - 1), counts)
-                place[-1:] = [position * width + lane for position in place[-1:]]
-                visits.append((dict(zip(ordered, place, strict=True)), flat < total))
+                is_valid = flat < total
+                if width > 1:  # a CPU's last vector moves back, and a sum must not count its first lanes again
+                    start, extent = place[-1] * width, ordered[-1].extent
+                    place[-1] = (
+                        ir.apply("min", start, extent - width) if ir.alignment(extent) % width else start
+                    ) + lane
+                    is_valid &= place[-1] >= start if reductions else ir.TRUE
+                visits.append((dict(zip(ordered, place, strict=True)), is_valid))
             yield visits
 
     @contextmanager
@@ -288,7 +308,8 @@ class _Nest:
             self.out.bind(index, name)
             yield index
 
-    def _source(self, name: str, buffers: Mapping[Buffer, str]) -> str:
+    def _source(self, name: str, buffers: Mapping[Buffer, str]) -> list[str]:
+        """The definitions that the function needs, and then the function."""
         dialect, out = self.dialect, self.out
         declared, opening = [], [dialect.entry] * bool(dialect.entry)
         for buffer, label in buffers.items():
@@ -304,13 +325,12 @@ class _Nest:
         ]
         opening += [f"{dialect.shared} {out.type_name(t)} shared_{t.value}[{size}];" for t, size in self.shared.items()]
         lines = [
-            dialect.prelude,
-            *out.helpers,
-            f'#define EACH_LANE _Pragma("unroll") for (int l = 0; l < {self.schedule.width}; ++l)',
             f"{dialect.kernel.format(threads=self.schedule.threads)} {name}({', '.join(declared)}) {{",
             *(f"  {line}" for line in opening),
             *out.lines,
             "}\n",
         ]
-        source = "\n".join(lines).replace(INDEX, "int" if out.largest_index < 2**31 else dialect.int64)
-        return dialect.double_prelude + source if "double" in source else source
+        parts = [dialect.prelude, *out.helpers, "\n".join(lines)]
+        if any("double" in part for part in parts):
+            parts.insert(0, dialect.double_prelude)
+        return [part.replace(INDEX, "int" if out.largest_index < 2**31 else dialect.int64) for part in parts if part]

@@ -1,8 +1,8 @@
 """Chooses how a stage's loops map onto a device."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from hipgraph.compiler import ir
@@ -12,6 +12,7 @@ from hipgraph.compiler.passes.contraction import Contraction
 from hipgraph.compiler.target import Target
 
 MOST_HELD = 512  # sums in one thread's array
+CORE_CACHE_BYTES = 2**19  # that most CPUs keep close to one core
 WIDEST_STEP = 4  # between lanes that a CPU still picks from whole vectors
 SHORTEST_ROW = 16  # a shorter sweep stays inside one thread
 
@@ -30,6 +31,8 @@ class Schedule:
     items: int = 0  # on a CPU, the points are cut into this many runs
     unrolled: Mapping[Expr, int] = field(default_factory=dict)  # terms in one pass of a long sweep
     held: Expr | None = None  # an outer var that one thread covers, with its sums in an array
+    most_terms: int = 80  # copies of a short sweep's body, over all the points of a tile
+    streams: bool = False  # it moves so much that its results would only push its inputs out of the cache
 
     def __str__(self) -> str:
         parts = [f"{'row' if self.along_rows else 'map'} of {self.width}-wide vectors"]
@@ -44,14 +47,15 @@ class Access(NamedTuple):
     itemsize: int
     trips: int  # how often it runs for one outer point
     footprint: int  # the bytes that it touches in all
+    is_store: bool
 
 
 def accesses(stage: Stage) -> list[Access]:
-    found = [(e.args[1], e.args[0], e.attr) for e in stage.loads]
-    found += [(store.position[0], store.mask, store.buffer) for store in stage.stores]
+    found = [(e.args[1], e.args[0], e.attr, False) for e in stage.loads]
+    found += [(store.position[0], store.mask, store.buffer, True) for store in stage.stores]
     return [
-        Access(offset, mask, size, ir.points(offset.vars - set(stage.outer)), buffer.size * size)
-        for offset, mask, buffer in found
+        Access(offset, mask, size, ir.points(offset.vars - set(stage.outer)), buffer.size * size, is_store)
+        for offset, mask, buffer, is_store in found
         for size in [buffer.data_type.itemsize]
     ]
 
@@ -64,6 +68,12 @@ def memory_order(variables: Sequence[Expr], moves: Sequence[Access]) -> list[Exp
 
 
 def choose_schedule(stage: Stage, target: Target) -> Schedule:
+    read, written = (sum(buffer.tensor.nbytes for buffer in side) for side in (stage.reads, stage.writes))
+    streams = 0 < target.cache_bytes < min((read + written) / 1.5, 2 * written)
+    return replace(_loop_schedule(stage, target), streams=streams)
+
+
+def _loop_schedule(stage: Stage, target: Target) -> Schedule:
     """Runs the lanes along whichever var needs the fewest memory instructions."""
     moves = accesses(stage)
     widest = _widest_vector(stage, moves, target)
@@ -79,10 +89,12 @@ def choose_schedule(stage: Stage, target: Target) -> Schedule:
     sweeps += [inner for store in stage.stores if (inner := [v for v in stage.inner if v in store.vars])]
     if sweeps and not stage.nested_reductions and (target.is_gpu or length >= SHORTEST_ROW):
         fastest = [memory_order(sweep, moves)[-1] for sweep in sweeps]
-        sizes = [1 << n for n in range(math.gcd(widest, ir.alignment(fastest[0].extent)).bit_length())]
+        sizes = [1 << n for n in range(_width(fastest[0], widest, target).bit_length())]
         price, row_width = min((_cost(moves, set(fastest), size, target), size) for size in sizes)
         if price < cost and (row_width > 1 or length >= SHORTEST_ROW):
             return _row_schedule(stage, target, length, row_width)
+    if not target.is_gpu:
+        return _cpu_schedule(stage, target, vector, width, moves)
     return _map_schedule(stage, target, length, vector, width, moves)
 
 
@@ -111,19 +123,30 @@ def _cost(moves: Sequence[Access], along: set[Expr], width: int, target: Target)
         is_run = width > 1 and lane not in mask.vars and ir.run_along(offset, lane) is not None
         if is_run or access.offset.vars.isdisjoint(along):
             total += access.trips / width
-        else:
-            total += access.trips * (min(max(step * width * access.itemsize / 4, 1), 8) if target.is_gpu else 1)
+        elif target.is_gpu:
+            total += access.trips * min(max(step * width * access.itemsize / 4, 1), 8)
+        elif lane not in offset.vars or lane in (offset - lane * ir.terms(offset)[0].get(lane, 0)).vars:
+            total += access.trips
+        elif step <= WIDEST_STEP:
+            total += access.trips * min((step + 2 * (lane in mask.vars)) / width, 1)
+        else:  # a tile of stores can be turned in registers
+            total += access.trips / (3 if access.is_store and _run_axis(access, access.offset.vars) else 1)
     overhead = 1 if target.is_gpu else sum(access.trips for access in moves)  # indexing; on a CPU, arithmetic too
     return total + overhead / width
 
 
 def _row_schedule(stage: Stage, target: Target, length: int, width: int) -> Schedule:
     if not target.is_gpu:
-        return Schedule(stage.outer, None, True, width, items=_items(target))
+        order, tiles = stage.outer, {}
+        if contraction := Contraction.of(stage):
+            sides = ((contraction.rows, 4), (contraction.columns, 4 if target.vector_bytes >= 64 else 2))
+            tiles = {axes[-1]: min(axes[-1].hi + 1, n) for axes, n in sides if axes and axes[-1].extent.is_const}
+            order = _cache_order(stage, contraction)
+        return Schedule(order, None, True, width, tiles, items=_items(target))
     # A thread takes a few vectors of its row, and only one while the device has threads to spare.
     is_crowded = ir.points(stage.outer) * length // width > 4096 * target.cores
-    team = min(_power_of_two(length / width / (4 if is_crowded else 1)), target.max_threads, 512)
-    team = max(team, min(_power_of_two(length / width), 8)) if length >= SHORTEST_ROW else 1
+    team = max(_power_of_two(length / width / (4 if is_crowded else 1)), min(_power_of_two(length / width), 8))
+    team = min(team, target.max_threads, 512) if length >= SHORTEST_ROW else 1
     return Schedule(stage.outer, None, True, width, team=team, threads=max(team, min(128, target.max_threads)))
 
 
@@ -147,17 +170,44 @@ def _chain_schedule(stage: Stage, chain: Chain, target: Target, widest: int) -> 
     )
 
 
+def _cpu_schedule(stage: Stage, target: Target, vector: Expr | None, width: int, moves: Sequence[Access]) -> Schedule:
+    contraction, order, has_32_registers = Contraction.of(stage), stage.outer, target.vector_bytes >= 64
+    vectors, sums = 2, 14 if has_32_registers else 12
+    if contraction and vector in contraction.columns:
+        rows, count = contraction.size[0], -(-(vector.hi + 1) // width)
+        if has_32_registers and count % 6 == 3:
+            vectors, sums = 3, 21
+        elif count > 2 and rows <= (12 if has_32_registers else 6):  # one pass, along as much of each row as fits
+            vectors = min((24 if has_32_registers else 12) // rows, 8, (vector.hi + 1) // width)
+            sums = vectors * rows
+    tiles = _register_tiles(contraction, vector, width, sums, vectors, 7)
+    if contraction:
+        order = _cache_order(stage, contraction)
+    result = max((access for access in moves if access.is_store), key=lambda access: access.footprint)
+    across = _run_axis(result, [axis for axis in stage.outer if axis.extent.is_const])
+    if across and vector and width > 1 and across is not vector and not contraction and not stage.nested_reductions:
+        tiles = {
+            across: across.hi + 1 if across.hi < WIDEST_STEP else min(1 << (across.hi + 1).bit_length() - 1, width)
+        }
+    most_terms = 9 * sums if contraction and not contraction.columns else Schedule.most_terms  # a 3x3 window, whole
+    return Schedule(order, vector, False, width, tiles, items=_items(target), most_terms=most_terms)
+
+
+def _cache_order(stage: Stage, contraction: Contraction) -> tuple[Expr, ...]:
+    """Weights that a core's cache cannot hold stay there a panel at a time, while the rows stream past."""
+    if _footprint(contraction.right) <= min(_footprint(contraction.left), CORE_CACHE_BYTES) or not contraction.columns:
+        return stage.outer
+    return tuple(sorted(stage.outer, key=lambda axis: (axis not in contraction.batch, axis in contraction.rows)))
+
+
+def _run_axis(access: Access, axes: Iterable[Expr]) -> Expr | None:
+    return next((axis for axis in axes if ir.step_along(access.offset, axis) == 1), None)
+
+
 def _map_schedule(
     stage: Stage, target: Target, length: int, vector: Expr | None, width: int, moves: Sequence[Access]
 ) -> Schedule:
     contraction = Contraction.of(stage)
-    if not target.is_gpu:
-        tiles = _register_tiles(contraction, vector, width, 14 if target.vector_bytes >= 64 else 10, 2)
-        order = stage.outer
-        if contraction and _footprint(contraction.right) > _footprint(contraction.left):
-            # The larger operand stays in cache, a panel at a time, while the other streams past.
-            order = tuple(sorted(order, key=lambda axis: axis in contraction.rows or axis is vector))
-        return Schedule(order, vector, False, width, tiles, items=_items(target))
     if contraction and width > 4 and not contraction.columns:
         width = 4  # leaves the registers for a tile of sums
     points, wanted = ir.points(stage.outer) // width, 1024 * target.cores
@@ -181,7 +231,7 @@ def _map_schedule(
 
 
 def _register_tiles(
-    contraction: Contraction | None, vector: Expr | None, width: int, sums: int, vectors: int
+    contraction: Contraction | None, vector: Expr | None, width: int, sums: int, vectors: int, window: int = 4
 ) -> dict[Expr, int]:
     """Up to `sums` accumulators for each thread, so that a loaded value is used several times."""
     if contraction is None:
@@ -193,7 +243,7 @@ def _register_tiles(
     rows = [axis for axis in reversed(contraction.rows) if axis is not vector and axis.extent.is_const][:2]
     is_window = not contraction.columns and len(rows) == 2
     for axis in rows:
-        most = min(sums, axis.hi + 1, 4 if is_window else sums)
+        most = min(sums, axis.hi + 1, window if is_window else sums)
         tiles[axis] = min(range(most, 0, -1), key=lambda size: -(-(axis.hi + 1) // size) * (size + 2))
         sums = min(sums // tiles[axis], 3 if is_window else sums)
     return {axis: size for axis, size in tiles.items() if size > 1}
@@ -204,8 +254,7 @@ def _transposed_axis(stage: Stage, vector: Expr, moves: Sequence[Access]) -> Exp
     largest = max(access.footprint for access in moves)
     for access in moves:
         if 4 * access.footprint > largest and ir.step_along(access.offset, vector) >= 8:
-            runs = (axis for axis in stage.outer if axis.hi >= 7 and ir.step_along(access.offset, axis) == 1)
-            return next(runs, None)
+            return _run_axis(access, [axis for axis in stage.outer if axis.hi >= 7])
     return None
 
 

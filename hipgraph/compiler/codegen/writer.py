@@ -2,7 +2,7 @@
 
 import math
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from hipgraph.compiler import ir
@@ -44,10 +44,13 @@ class Writer:
 
     def __init__(self, dialect: Dialect, buffers: Mapping[Buffer, str], lane: Expr) -> None:
         self.dialect, self.buffers, self.lane = dialect, buffers, lane
+        self.streamed: Collection[Buffer] = ()  # results that should pass the caches by
         self.width = lane.hi + 1
         self.lines: list[str] = []
         self.params: dict[Expr, str] = {}
         self.helpers: dict[str, None] = {}
+        if not dialect.native_vectors:
+            self.helpers[f'#define EACH_LANE _Pragma("unroll") for (int l = 0; l < {self.width}; ++l)'] = None
         self.largest_index = 0
         self._names: ChainMap[Expr, str] = ChainMap()
         self._count = 0
@@ -112,6 +115,11 @@ class Writer:
             self.value(value)
         for register, value in zip(registers, values, strict=True):
             self.set(register, self._operand(value, self.is_vector(register)))
+        stale, scope = set(registers), self._names.maps[0]
+        for expr in ir.postorder(scope):  # what was computed from the old contents must be computed anew
+            if not stale.isdisjoint(expr.args):
+                stale.add(expr)
+                scope.pop(expr, None)
 
     def set(self, register: Expr, text: str) -> None:
         self.for_lanes(register, f"{self.value(register)} = {text};")

@@ -47,7 +47,7 @@ def live_range(reduction: Expr, tile: Collection[Expr]) -> LiveRange:
 def _gate(reduction: Expr) -> Expr:
     """The mask of the term, or of its first factor."""
     reducer, term = reduction.attr[0], reduction.args[0]
-    if reducer is SUM and term.op == "mul":
+    if reducer is SUM and term.op in ("mul", "byte_dot"):
         term = term.args[0]
     is_selected = term.op == "select" and term.args[2] is reducer.identity(reduction.args)[0]
     if (is_selected and (reducer is SUM or isinstance(reducer, Softmax))) or (term.op == "load" and reducer is SUM):

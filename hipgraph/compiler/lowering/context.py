@@ -81,12 +81,13 @@ class Lowering:
         return tuple(map(_size, self.part.sizes(tensor).dim))
 
     def buffer(self, port: str) -> Buffer:
-        tensor = self.node.inputs[port]
-        return self._buffers.get(tensor) or self._declared(tensor)
+        return self._buffer_of(self.node.inputs[port])
 
     def stored(self, port: str, position: Iterable[Expr], mask: Expr = ir.TRUE) -> Expr:
         """An input's element in its own type, or 0 where `mask` fails."""
-        tensor = self.node.inputs[port]
+        return self.stored_in(self.node.inputs[port], position, mask)
+
+    def stored_in(self, tensor: TensorInfo, position: Iterable[Expr], mask: Expr = ir.TRUE) -> Expr:
         type = Type.of(tensor.data_type)
         if tensor.value is not None:
             return ir.select(mask, ir.const(tensor.value, type), 0)
@@ -94,7 +95,7 @@ class Lowering:
             passed_as = Type.I32 if type is Type.BOOL else type
             argument = ir.node("param", passed_as, attr=(self.part.scalar_slots[tensor], 1, None))
             return ir.select(mask, ir.cast(argument, type), 0)
-        return self.buffer(port).load(position, mask)
+        return self._buffer_of(tensor).load(position, mask)
 
     def read(self, port: str, position: Iterable[Expr], mask: Expr = ir.TRUE) -> Expr:
         """An input's element in the compute type."""
@@ -116,7 +117,7 @@ class Lowering:
         """
         tensor = self.node.outputs[port]
         if tensor in self._outputs:
-            buffer = self._buffers.get(tensor) or self._declared(tensor)
+            buffer = self._buffer_of(tensor)
         else:
             fresh = Buffer.temporary(self.dims(port), tensor.data_type, order or self.inherited_order(tensor))
             buffer = self._buffers.setdefault(tensor, fresh)
@@ -155,10 +156,11 @@ class Lowering:
         peers = [self.buffer(port) for port, t in self.node.inputs.items() if len(t.dim) == len(result.dim)]
         return max(peers, key=lambda peer: peer.size).order if peers else layout.axis_order(result.stride)
 
-    def _declared(self, tensor: TensorInfo) -> Buffer:
-        sizes = self.part.sizes(tensor)
-        dims, strides = (tuple(map(_size, entries)) for entries in sizes)
-        self._buffers[tensor] = Buffer(dims, strides, tensor, is_external=tensor in self._outputs)
+    def _buffer_of(self, tensor: TensorInfo) -> Buffer:
+        """In its declared form, unless a store has chosen another."""
+        if tensor not in self._buffers:
+            dims, strides = (tuple(map(_size, entries)) for entries in self.part.sizes(tensor))
+            self._buffers[tensor] = Buffer(dims, strides, tensor, is_external=tensor in self._outputs)
         return self._buffers[tensor]
 
 

@@ -13,7 +13,6 @@ from hipgraph.compiler.lowering.operands import QUAD, Factor
 from hipgraph.compiler.passes.contraction import DENSE_COLUMNS
 from hipgraph.plugin import layout
 
-SHORTEST_RUN = 16  # channels
 Convolution = ops.ConvolutionFwd | ops.ConvolutionBwd | ops.ConvolutionWrw
 
 
@@ -121,8 +120,8 @@ class _Filtering:
     ) -> Factor:
         """The image at `cell`, which may hang over its edges by so much before and after."""
         at, dims, hangs_over = self.at, self.at.dims(self.port), any(map(any, overhang))
-        # A CPU tests the edges once for each tap, which costs nothing if a long run of ready numbers follows.
-        has_runs = channel.hi + 1 >= SHORTEST_RUN and image.step(channel) == 1 and image.data_type.itemsize != 2
+        # A CPU tests the edges once for each tap, which costs little if a run of ready numbers follows.
+        has_runs = image.step(channel) == 1 and image.data_type.itemsize != 2
         if hangs_over and self.is_dense and not at.target.is_gpu and not has_runs:
             return _padded(at, self.port, image, lead, cell, overhang, dims[1], 1)
         if (self.uses_matrix_units and self.is_dense) or self.takes_quads(image):

@@ -8,6 +8,7 @@ from hipgraph.compiler.ir import Buffer, Expr, Store, Type, Writes
 from hipgraph.compiler.lowering import operands
 from hipgraph.compiler.lowering.context import Lowering, axes, broadcast, checked_index, clamped_index, lowers
 from hipgraph.compiler.lowering.operands import Factor
+from hipgraph.compiler.passes.contraction import FEW_ROWS
 from hipgraph.plugin import DataType
 
 
@@ -16,12 +17,16 @@ def matmul(at: Lowering, op: ops.Matmul) -> None:
     dims, (depth,) = at.dims("c"), axes("r", at.dims("a")[-1:])
     *batch, row = axes("a", dims[:-1])
     uses_matrix_units = operands.on_matrix_units(at, dims[-1].hi, depth.hi + 1)
-    panel, in_panel, column = operands.panels(at, dims[-1], uses_matrix_units)
+    rows, is_constant = dims[-2].hi, operands.is_constant(at, "b")
+    packs = rows > 1 if at.target.is_gpu else is_constant or rows > FEW_ROWS
+    panel, in_panel, column = operands.panels(at, dims[-1], uses_matrix_units or not packs)
     left, right = (broadcast(batch, dims[:-2], at.dims(port)[:-2]) for port in "ab")
     a, b = operands.factors(at, [depth], uses_matrix_units, a=[*left, row, depth], b=[*right, depth, column])
+    if not at.target.is_gpu and a.step(depth) > 1 and dims[-1].hi > 4 * operands.REUSE_WORTH_A_COPY:
+        a = operands.copied(at, a, [v for v in (*batch, row, depth) if v in a.stored.vars])
     in_quads = operands.takes_quads(at, a, dims[-1]) and operands.is_in_quads(a, depth)
-    if in_quads or (not uses_matrix_units and dims[-2].hi > 1):
-        b = operands.packed(at, b, [*batch, panel, depth, in_panel], dims[-2].hi, quads_of=depth if in_quads else None)
+    if in_quads or (packs and not uses_matrix_units):
+        b = operands.packed(at, b, [*batch, panel, depth, in_panel], rows, quads_of=depth if in_quads else None)
     total = operands.sum_of_products(at, [depth], a, b)
     store = at.store("c", [*batch, row, column], total, order=range(len(dims)))
     at.emit([*batch, row, panel, in_panel], store, is_contraction=True)

@@ -12,6 +12,7 @@ from hipgraph.plugin import DataType
 
 REUSE_WORTH_A_COPY = 16  # how often an operand must be read for repacking it on every call to pay
 QUAD = 4  # the bytes that one lane of a dot instruction takes from each side
+_NO_SHIFT = ir.const(0, Type.I32)
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Factor:
 
     @classmethod
     def of(cls, at: Lowering, port: str, stored: Expr) -> "Factor":
-        return cls(partial(at.stored, port), at.tensor(port).data_type, _is_constant(at, port), stored)
+        return cls(partial(at.stored, port), at.tensor(port).data_type, is_constant(at, port), stored)
 
     def at(self, position: Sequence[Expr], mask: Expr = ir.TRUE) -> "Factor":
         return replace(self, stored=self.load(position, mask))
@@ -77,13 +78,14 @@ def on_matrix_units(at: Lowering, columns: int, depth: int) -> bool:
     return is_dense and at.target.has_matrix_kernel(at.node.compute_data_type)
 
 
-def panels(at: Lowering, count: Expr, uses_matrix_units: bool) -> tuple[Expr, Expr, Expr]:
+def panels(at: Lowering, count: Expr, stays_whole: bool) -> tuple[Expr, Expr, Expr]:
     """A result's columns as panels of two vectors, whose weights a core streams through in order.
 
     Returns the panel, the place in it, and the column.
     """
     size = 2 * at.target.vector_bytes // at.node.compute_data_type.itemsize
-    if uses_matrix_units or at.target.is_gpu or ir.alignment(count) % size:
+    size = size * 3 // 2 if at.target.vector_bytes >= 64 and ir.alignment(count) % size else size
+    if stays_whole or at.target.is_gpu or ir.alignment(count) % size:
         return ir.ZERO, ir.var("in_panel", count), ir.var("in_panel", count)
     panel, place = ir.var("panel", count // size), ir.var("in_panel", size)
     return panel, place, panel * size + place
@@ -149,11 +151,19 @@ def sum_of_products(at: Lowering, depth: Sequence[Expr], left: Factor, right: Fa
         (total,) = ir.SUM.over(depth, a * b)
     elif ir.points(depth) * 255**2 >= 2**31:
         (total,) = ir.SUM.over(depth, ir.cast(left.unscaled, Type.I64) * ir.cast(right.unscaled, Type.I64))
-    elif at.target.has_byte_dot and is_in_quads(left, depth[-1]) and depth[-1] % QUAD in ir.terms(right.offset)[0]:
+    elif at.target.has_byte_dot and _suits_byte_dots(at, depth[-1], left, right):
         total = _sum_of_bytes(at, depth, left, right)
     else:
         (total,) = ir.SUM.over(depth, left.unscaled * right.unscaled)
     return ir.cast(total, at.type) * (ir.cast(left.scale, at.type) * ir.cast(right.scale, at.type))
+
+
+def _suits_byte_dots(at: Lowering, channel: Expr, left: Factor, right: Factor) -> bool:
+    """A CPU gains even from one byte in a word, if the zero points cost nothing: it has no other multiply-add."""
+    if is_in_quads(left, channel) and channel % QUAD in ir.terms(right.offset)[0]:
+        return True
+    is_symmetric = right.zero_in(DataType.INT8) is _NO_SHIFT
+    return not at.target.is_gpu and right.is_constant and is_symmetric and right.data_type is DataType.INT8
 
 
 def _sum_of_bytes(at: Lowering, depth: Sequence[Expr], left: Factor, right: Factor) -> Expr:
@@ -161,16 +171,16 @@ def _sum_of_bytes(at: Lowering, depth: Sequence[Expr], left: Factor, right: Fact
     x, x_zero = left.code_in(DataType.UINT8), left.zero_in(DataType.UINT8)
     w, w_zero = right.code_in(DataType.INT8), right.zero_in(DataType.INT8)
     (total,) = ir.SUM.over(depth, x * w)
-    if w_zero is not ir.const(0, Type.I32):
+    if w_zero is not _NO_SHIFT:
         total -= ir.SUM.over(depth, x)[0] * w_zero
-    if x_zero is not ir.const(0, Type.I32):
+    if x_zero is not _NO_SHIFT:
         (share,) = ir.SUM.over(depth, right.unscaled)
         columns = sorted(share.vars, key=right.step, reverse=True)
         total -= at.tabulate(share * x_zero, columns, DataType.INT32, is_pinned=True).load(columns)
     return total
 
 
-def _is_constant(at: Lowering, port: str) -> bool:
+def is_constant(at: Lowering, port: str) -> bool:
     """Whether an input is a constant, or a chain of one-input nodes on one, such as a transpose."""
     tensor = at.node.inputs[port]
     while (producer := at.part.producer(tensor)) and len(producer.inputs) == 1:

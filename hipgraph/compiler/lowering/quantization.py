@@ -1,5 +1,6 @@
 """Quantize and dequantize, and the way of codes through the ops that only choose among values."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -10,7 +11,7 @@ from hipgraph.compiler import ir
 from hipgraph.compiler.ir import Buffer, Expr, Store, Type, apply, select
 from hipgraph.compiler.lowering.codes import Codes
 from hipgraph.compiler.lowering.context import Lowering, axes, lowers
-from hipgraph.plugin import DataType, TensorInfo
+from hipgraph.plugin import DataType, NodeInfo, TensorInfo
 
 _ROUNDER = 1.5 * 2**23  # in a float32 near this, the last bit counts 1
 _TAME = 2.0**48  # the product of two scales within this of 1, times any sum of codes, neither overflows nor underflows
@@ -24,16 +25,39 @@ def quantize(at: Lowering, op: ops.Quantize) -> None:
     if codes and (codes := codes.at(position)).scale is scale and limits.bits == 8:
         is_same = codes.zero is zero and codes.code.attr.data_type is y.data_type
         value = codes.code if is_same else _clamped(codes.code - codes.zero + zero, limits.min, limits.max)
+    elif limits.bits == 8 and at.type is Type.F32:
+        value = (
+            _byte(at, position, scale, *(ir.cast(limit - zero, Type.F32) for limit in (limits.min, limits.max))) + zero
+        )
     else:
         x = at.read("x", position)
-        steps = x / ir.cast(scale, at.type)
-        if limits.bits == 8 and at.type is Type.F32:
-            steps = _clamped(steps, *(ir.cast(limit - zero, Type.F32) for limit in (limits.min, limits.max)))
-            rounded = ir.to_bits(select(ir.is_nan(x), 0, steps) + _ROUNDER)
-            value = rounded + (zero - int(np.float32(_ROUNDER).view(np.int32)))
-        else:
-            value = select(ir.is_nan(x), 0, nearest_even(steps)) + ir.cast(zero, at.type)
+        value = select(ir.is_nan(x), 0, nearest_even(x / ir.cast(scale, at.type))) + ir.cast(zero, at.type)
     at.emit(position, at.store("y", position, value))
+
+
+def _byte(at: Lowering, position: Sequence[Expr], scale: Expr, low: Expr, high: Expr) -> Expr:
+    """The steps from the zero point. This ends every quantized layer, and often costs more than its sums."""
+    x, relu = at.read("x", position), at.part.producer(at.tensor("x"))
+    if relu and (clips := _clips(relu)) and scale.is_const and low.is_const:  # one clamp serves both
+        with np.errstate(over="ignore"):
+            ends = np.clip(np.array(clips, np.float32) / np.float32(scale.attr), low.attr, high.attr)
+        x, (low, high) = at.stored_in(relu.inputs["in_0"], position), (ir.const(end, Type.F32) for end in ends)
+    steps = x / scale
+    if low is ir.const(0, Type.F32):
+        steps = apply("min", select(steps > 0, steps, 0), high)
+    else:
+        steps = select(ir.is_nan(x), 0, _clamped(steps, low, high))
+    return ir.to_bits(steps + _ROUNDER) - int(np.float32(_ROUNDER).view(np.int32))
+
+
+def _clips(node: NodeInfo) -> tuple[float, float] | None:
+    """The bounds of a ReLU that only clamps float32."""
+    op, types = node.op, {node.compute_data_type, *(tensor.data_type for tensor in node.tensors)}
+    if not isinstance(op, ops.Pointwise) or op.mode is not ops.PointwiseMode.RELU_FWD or types != {DataType.FLOAT}:
+        return None
+    low, high = op.relu_lower_clip or 0.0, math.inf if op.relu_upper_clip is None else op.relu_upper_clip
+    is_plain = low <= high and not op.relu_lower_clip_slope and len({tensor.dim for tensor in node.tensors}) == 1
+    return (low, high) if is_plain else None
 
 
 @lowers(ops.Dequantize)

@@ -8,6 +8,7 @@ from hipgraph.compiler.ir import Expr, Stage
 # With fewer, a matrix tile would be mostly padding.
 DENSE_COLUMNS = 8
 DENSE_DEPTH = 8
+FEW_ROWS = 40  # for these, a CPU reads the right side where it lies sooner than it could pack it
 
 
 @dataclass(frozen=True)

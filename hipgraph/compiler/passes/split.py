@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from hipgraph.compiler import ir
 from hipgraph.compiler.ir import Buffer, Expr, Stage, Store
-from hipgraph.compiler.passes.contraction import Contraction
+from hipgraph.compiler.passes.contraction import FEW_ROWS, Contraction
 from hipgraph.compiler.target import Target
 
+BAND = 64  # rows of a matrix that a CPU reads side by side
 LONGEST_CHAIN = 4096  # additions in a row, beyond which a float32 sum loses too much
 
 
@@ -53,9 +54,22 @@ def _parts_wanted(stage: Stage, target: Target) -> int:
     if target.is_gpu:
         groups, least = (results, 8192) if along_rows else (-(-results // 64), 512)
         parts = min(4 * target.cores // groups, length // least)
+    elif contraction and _leaps(contraction):
+        parts = length // BAND
     else:
         parts = min(target.cores // (results if along_rows else -(-results // 16)), length // 16384)
     return max(parts, length // (4 * LONGEST_CHAIN if along_rows or stage.is_contraction else LONGEST_CHAIN))
+
+
+def _leaps(contraction: Contraction) -> bool:
+    """Whether a few rows would walk down the columns of a large matrix. A CPU would rather read bands of its rows."""
+    right, (rows, columns, depth, _) = contraction.right, contraction.size
+    loads = [e.attr.offset(e.args[1:]) for e in ir.postorder([right]) if e.op == "load"]
+    return (
+        rows <= FEW_ROWS
+        and columns * depth >= 2**20
+        and any(ir.step_along(o, contraction.depth[-1]) >= 512 for o in loads)
+    )
 
 
 def _split(stage: Stage, variable: Expr, parts: int) -> tuple[Stage, Stage]:

@@ -66,3 +66,11 @@ def reduction_counts_each_element_once(g: Case, dtype: str) -> None:
 def reduction_by_result_dims(g: Case) -> None:
     x = g.draw((4, 6, 10), mean=1)
     g.out(g.reduction(x, "norm2").set_dim((1, 6, 1)), form="gaps")
+
+
+@case
+def reduction_keeps_every_nan(g: Case) -> None:
+    """Each column has its NaN in another row, so whichever thread meets it must hand it on."""
+    for length in (64, 128):
+        x = g.feed(np.where(np.eye(length, length - 3), np.nan, 1), "float32")
+        g.outs([g.reduction(x, "max", 0), g.reduction(g.abs(x), "min", 0)], exact=True)

@@ -50,12 +50,10 @@ class OpenclEngine(Engine):
         return Support.yes(rank=-1 if device is HOST and is_tiny(graph) else 50)
 
     def build(self, part: GraphView, device: Device) -> Sequence[Step]:
-        from hipgraph_opencl.launcher import DeviceLauncher, HostLauncher, build_steps
+        from hipgraph_opencl.launcher import build_steps
         from hipgraph_opencl.queues import queue_of
 
-        queue = queue_of(device)
-        launcher = HostLauncher(queue, {*part.inputs, *part.outputs}) if device is HOST else DeviceLauncher()
-        return build_steps(part, queue, launcher)
+        return build_steps(part, queue_of(device))
 
 
 @hookimpl

@@ -1,8 +1,9 @@
-"""Compiles a part's kernels, and enqueues them."""
+"""Compiles a part's kernels, and enqueues them one by one on a device with buffers."""
 
 import struct
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import pyopencl as cl
@@ -10,24 +11,27 @@ import pyopencl as cl
 from hipgraph import compiler
 from hipgraph.compiler import Kernel
 from hipgraph.errors import NotSupportedError
-from hipgraph.plugin import Arguments, GraphView, Launcher, Memory, Runner, Step, Stream, TensorInfo, raw_bytes
+from hipgraph.plugin import HOST, Arguments, GraphView, Launcher, Memory, Runner, Step, Stream, TensorInfo
 from hipgraph_opencl.queues import Queue
+from hipgraph_opencl.relay import relayed_steps
 
 _keeper = ThreadPoolExecutor(1, "hipgraph-opencl")  # holds fragile blocks until their work is done
 
 
-def build_steps(part: GraphView, queue: Queue, launcher: Launcher) -> list[Step]:
-    stages = compiler.fused_stages(part, queue.target)
-    kernels = [compiler.c_kernel(stage, queue.target, queue.dialect) for stage in stages]
+def build_steps(part: GraphView, queue: Queue) -> list[Step]:
+    write = partial(compiler.c_kernel, target=queue.target, dialect=queue.dialect)
+    kernels = compiler.kernels_for(compiler.fused_stages(part, queue.target), write)
+    if queue.device is HOST:
+        return relayed_steps(kernels, queue)
     if problem := oversized((tensor for kernel in kernels for tensor in kernel.tensors), queue):
         raise NotSupportedError(problem)
-    programs = compiler.in_parallel(queue.program, (kernel.source for kernel in kernels))
+    programs, launcher = compiler.in_parallel(queue.program, (kernel.source for kernel in kernels)), DeviceLauncher()
     return [kernel.step((kernel, programs[kernel.source]), launcher) for kernel in kernels]
 
 
 def oversized(tensors: Iterable[TensorInfo], queue: Queue) -> str | None:
     for tensor in tensors:
-        if tensor.nbytes > queue.max_buffer_bytes:
+        if tensor.nbytes > queue.max_buffer_bytes and queue.device is not HOST:
             which = "a temporary" if tensor.uid is None else tensor
             limit = f"the {queue.max_buffer_bytes:,} that one buffer of {queue.name} holds"
             return f"{which} takes {tensor.nbytes:,} bytes, more than {limit}"
@@ -122,44 +126,5 @@ class DeviceLauncher(Launcher):
                 block.written_by(done, awaited)
             if fragile := [block for block in blocks if block.is_fragile]:
                 _keeper.submit(lambda _: done.wait(), fragile)
-
-        return run
-
-
-class HostLauncher(Launcher):
-    """Lends the host's arrays to a CPU device, with no copy, and waits for the results."""
-
-    def __init__(self, queue: Queue, boundary: set[TensorInfo]) -> None:
-        """`boundary` has the tensors that other engines may touch."""
-        self._queue, self._boundary = queue, boundary
-
-    def record(
-        self, steps: Sequence[Step], owned: Mapping[TensorInfo, Memory], borrowed: Mapping[TensorInfo, int]
-    ) -> Runner:
-        batch, context = _Batch(steps), self._queue.commands.context
-
-        def lend(tensor: TensorInfo, array: Memory) -> Any:
-            access = cl.mem_flags.READ_WRITE if tensor in batch.written else cl.mem_flags.READ_ONLY
-            return cl.Buffer(context, access | cl.mem_flags.USE_HOST_PTR, 0, raw_bytes(array))
-
-        # OpenCL may cache host memory, so what the host also touches is lent to it anew for each call.
-        shared = {t: array for t, array in owned.items() if t in self._boundary and t.data is None}
-        for tensor in owned.keys() - shared.keys():
-            batch.fix(tensor, lend(tensor, owned[tensor]))
-
-        def run(memories: Sequence[Memory], arguments: Arguments, stream: Stream) -> None:
-            commands = self._queue.commands
-            arrays = shared | {tensor: memories[slot] for tensor, slot in borrowed.items()}
-            lent = {tensor: lend(tensor, array) for tensor, array in arrays.items()}
-            for tensor, buffer in lent.items():
-                batch.point(tensor, buffer)
-            try:
-                batch.enqueue(commands, arguments)
-                # Reading a buffer into its own host memory is the specified way to make that memory current.
-                # Dropping the event of a read waits for it, so they are held to the end.
-                results = [buffer for tensor, buffer in lent.items() if tensor in batch.written]
-                _reads = [cl.enqueue_copy(commands, b.hostbuf, b, is_blocking=False) for b in results]
-            finally:
-                commands.finish()
 
         return run

@@ -1,7 +1,9 @@
-"""Keeps a forked child away from its parent's OpenCL objects."""
+"""OpenCL and this process: where a runtime's threads run, and what a forked child may not touch."""
 
 import ctypes
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakSet
 
@@ -24,3 +26,23 @@ def check_process() -> None:
     """OpenCL runtimes hang or crash in a forked child, even with a new context."""
     if os.getpid() != _OPENED_BY:
         raise ExecutionError("OpenCL was opened before this process forked; use the 'spawn' start method")
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextmanager
+def pinning_threads() -> Iterator[None]:
+    """Has a PoCL that starts inside give each thread its own core. Linux often wakes two on one, for seconds on end.
+
+    It pins thread n to core n, which is right only if there is one for every core of the machine.
+    """
+    settings = {"POCL_AFFINITY", "POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT"}
+    if pins := settings.isdisjoint(os.environ) and usable_cores() == os.cpu_count():
+        os.environ["POCL_AFFINITY"] = "1"
+    try:
+        yield
+    finally:
+        if pins:
+            del os.environ["POCL_AFFINITY"]

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyopencl as cl
 
 from hipgraph import compiler
@@ -13,10 +14,10 @@ from hipgraph.errors import NotSupportedError
 from hipgraph.plugin import HOST, Device
 from hipgraph_opencl.device import OpenclDevice
 from hipgraph_opencl.dialect import CPU, GPU
-from hipgraph_opencl.process import check_process, live
+from hipgraph_opencl.process import check_process, live, pinning_threads
 
 _lock = threading.Lock()
-_PROBE = "kernel void probe(global float* x, long n) { x[n] = exp(x[n]); }"
+_PROBE = "kernel void probe(global long* x) { x[0] = (long)x; x[1] = exp((float)x[1]); }"
 _CURE = (
     "install a runtime that works here, such as Debian's pocl-opencl-icd or conda-forge's pocl, "
     "and pip uninstall pocl-binary-distribution if pyopencl[pocl] brought it"
@@ -87,6 +88,19 @@ class Queue:
             return f"its runtime cannot build an OpenCL 1.2 kernel ({cause}); {_CURE}"
         return None
 
+    @cached_property
+    def is_host(self) -> bool:
+        """Whether it is a CPU whose kernels see this process's memory at its own addresses."""
+
+        def ask() -> bytes:
+            array, commands = HOST.allocate(64).view(np.int64), self.commands
+            array.fill(0)
+            buffer = cl.Buffer(commands.context, cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR, 0, array)
+            cl.Kernel(self.program(_PROBE), "probe")(commands, (1,), (1,), buffer).wait()
+            return bytes([int(array[0]) == array.ctypes.data])
+
+        return self.is_cpu and compiler.cached(("opencl on the host", *self.fingerprint), ask) == b"\1"
+
     def _binary(self, source: str) -> bytes:
         def compile() -> bytes:
             program = cl.Program(self.commands.context, source).build(self.options, [self.native], cache_dir=False)
@@ -130,14 +144,15 @@ def queue_of(device: Device) -> Queue:
 
 @cache
 def _discover() -> list[Listed]:
-    """The first CPU that works is the shared device `cpu`, and the others are `opencl:N`."""
+    """The first CPU that works on the host's memory is the shared device `cpu`, and the others are `opencl:N`."""
     try:
         platforms = cl.get_platforms()
     except cl.Error:
         raise NotSupportedError("no OpenCL runtime is installed; on Debian, install pocl-opencl-icd") from None
-    found = [Listed((p, d), queue) for p, platform in enumerate(platforms) for d, queue in enumerate(_on(platform))]
+    with pinning_threads():
+        found = [Listed((p, d), queue) for p, each in enumerate(platforms) for d, queue in enumerate(_on(each))]
     usable = [queue for _, queue in found if not queue.defect]
-    if host := next((queue for queue in usable if queue.is_cpu), None):
+    if host := next((queue for queue in usable if queue.is_host), None):
         host.device = HOST
         usable.remove(host)
     for number, queue in enumerate(usable):
