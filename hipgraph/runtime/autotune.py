@@ -71,21 +71,20 @@ def _find_winners(graph: GraphView, default: Assignment, options: Sequence[Candi
     for units in tqdm(alike.values(), "autotuning", unit=" groups", leave=False, disable=None):
         if best := _fastest(graph.part(units[0]), default, options):
             winners += [(unit, best) for unit in units]
-    limit = graph.knobs.get(WORKSPACE_SIZE_LIMIT.id)
-    if winners and limit is not None and _workspace_size(graph, _with(graph, default, winners)) > limit:
+    limit, devices = graph.knobs.get(WORKSPACE_SIZE_LIMIT.id), {part.owner.device for part in parts}
+    # An engine may choose layouts across its whole part, which timing the groups alone cannot see.
+    is_retimed = winners and len(devices) == 1 and len(winners[0][0]) < graph.node_count
+    if not (is_retimed or (winners and limit is not None)):
+        return winners
+    changed = build_parts(graph, _with(graph, default, winners))
+    if limit is not None and _workspace_size(graph, changed) > limit:
         return []
-    devices = {part.owner.device for part in parts}
-    if winners and len(devices) == 1 and len(winners[0][0]) < graph.node_count:
-        # An engine may choose layouts across its whole part, which timing the groups alone cannot see.
-        changed = build_parts(graph, _with(graph, default, winners))
-        before, after = Stopwatch(graph, *devices).seconds([parts, changed])
-        return winners if after <= before else []
-    return winners
+    before, after = Stopwatch(graph, *devices).seconds([parts, changed]) if is_retimed else (0, 0)
+    return winners if after <= before else []
 
 
-def _workspace_size(graph: GraphView, assignment: Assignment) -> int:
-    parts = build_parts(graph, assignment)
-    devices = (assignment.owners[node].device for node in graph.nodes)
+def _workspace_size(graph: GraphView, parts: Sequence[Part]) -> int:
+    devices = (part.owner.device for part in parts)
     device = next((device for device in devices if device is not HOST), HOST)
     homes = {t: HOST if t.is_runtime_scalar else device for t in (*graph.inputs, *graph.outputs) if t.data is None}
     return Schedule(parts, Constants.upload(parts), homes, device).workspace_size

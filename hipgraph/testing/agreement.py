@@ -18,6 +18,7 @@ from hipgraph.plugin import DataType, GraphView, NodeInfo, TensorInfo
 from hipgraph.reference import evaluate
 from hipgraph.testing.cases.case import Array, Case
 from hipgraph.testing.guard import Fault
+from hipgraph.testing.tolerance import term_count
 
 _EXACT_MODES = {"ABS", "NEG", "CEIL", "FLOOR", "IDENTITY", "GEN_INDEX", "BINARY_SELECT", "MIN", "MAX", "AMAX"}
 _FUNCTION_ULPS = 8  # for a library function, or the few operations of one formula
@@ -41,43 +42,6 @@ def is_exact(node: NodeInfo) -> bool:
     return isinstance(op, ops.Pointwise | ops.Reduction) and op.mode is not None and op.mode.name in _EXACT_MODES
 
 
-def _terms(node: NodeInfo, port: str) -> int:
-    """How many values each element of a result sums or multiplies."""
-    op, x = node.op, next(iter(node.inputs.values()))
-    match op:
-        case ops.ConvolutionFwd():
-            return math.prod(node.inputs["w"].dim[1:])
-        case ops.Matmul():
-            return node.inputs["a"].dim[-1]
-        case ops.ConvolutionBwd():
-            return math.prod(node.inputs["w"].dim) // node.outputs["dx"].dim[1]
-        case ops.ConvolutionWrw():
-            return math.prod(node.inputs["dy"].dim) // node.inputs["dy"].dim[1]
-        case ops.MoeGroupedMatmul():
-            return node.inputs["token"].dim[2]
-        case ops.MoeGroupedMatmulBwd():
-            return node.inputs["token"].dim[1]
-        case ops.Sdpa():
-            return x.dim[3] + (op.max_seq_len_kv or node.inputs["k"].dim[2])
-        case ops.SdpaBackward():
-            scores = math.prod(x.dim[:3]) * node.inputs["k"].dim[2]
-            result = node.outputs[port].dim
-            return x.dim[3] + node.inputs["v"].dim[3] + scores // math.prod(result if port == "dbias" else result[:3])
-        case ops.Batchnorm() | ops.BatchnormBackward():
-            return math.prod(x.dim) // x.dim[1]
-        case ops.LayernormBackward() | ops.RMSNormBackward() if port != "dx":
-            return math.prod(x.dim[: -op.normalized_dim_count]) + math.prod(x.dim[-op.normalized_dim_count :])
-        case ops.Reduction():
-            return math.prod(x.dim) // math.prod(node.outputs["out"].dim)
-        case ops.ResampleFwd() | ops.ResampleBwd():
-            return math.prod(op.window)
-        case ops.Layernorm() | ops.LayernormBackward() | ops.RMSNorm() | ops.RMSNormBackward():
-            return math.prod(x.dim[-op.normalized_dim_count :])
-        case ops.Softmax():
-            return x.dim[op.axis]
-    return 0
-
-
 def _epsilon(data_type: DataType) -> float:
     return float(ml_dtypes.finfo(data_type.numpy).eps) if data_type.is_float else 0.0
 
@@ -94,7 +58,7 @@ def relative_errors(view: GraphView) -> dict[str, float]:
     for node in view.nodes:
         inherited = {t: error for x in node.inputs.values() for t, error in behind.get(x, {}).items()}
         for port, tensor in node.outputs.items():
-            ulps = 0 if is_exact(node) or port == "rng_dump" else _FUNCTION_ULPS + 2 * math.sqrt(_terms(node, port))
+            ulps = 0 if is_exact(node) or port == "rng_dump" else _FUNCTION_ULPS + 2 * math.sqrt(term_count(node, port))
             is_copy = not ulps and all(x.data_type is tensor.data_type for x in node.inputs.values())
             own = ulps * _epsilon(node.compute_data_type) + (0 if is_copy else _epsilon(tensor.data_type))
             if _is_attended(node, tensor) and node.inputs["q"].data_type.itemsize == 2:

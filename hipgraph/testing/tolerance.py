@@ -125,7 +125,7 @@ def _rounding(node: NodeInfo, port: str, value: Array) -> Array:
         error += (
             _ARITHMETIC_ULPS
             * _epsilon(node.compute_data_type)
-            * math.sqrt(_length(node, port))
+            * math.sqrt(term_count(node, port) or 1)
             * (size + _typical(size))
         )
     if isinstance(node.op, ops.Sdpa | ops.SdpaBackward) and port in _WEIGHTED_SUMS:
@@ -139,8 +139,8 @@ def _weight_epsilon(node: NodeInfo) -> float:
     return min(max(_epsilon(node.inputs[port].data_type) for port in "qkv"), _epsilon(DataType.BFLOAT16))
 
 
-def _length(node: NodeInfo, port: str) -> int:
-    """How many terms go into an element."""
+def term_count(node: NodeInfo, port: str) -> int:
+    """How many terms an element sums or multiplies."""
     match node.op:
         case ops.ConvolutionFwd():
             return math.prod(node.inputs["w"].dim[1:])
@@ -171,7 +171,7 @@ def _length(node: NodeInfo, port: str) -> int:
             return math.prod(node.inputs["scale"].dim)
         case ops.Softmax(axis=axis):
             return node.inputs["x"].dim[axis]
-    return 1
+    return 0
 
 
 def _with_operand_rounding(node: NodeInfo, inputs: Mapping[str, Expected]) -> Mapping[str, Expected]:

@@ -22,7 +22,7 @@ def first_seed(request):
     if request.param == "matrix_units":
         need_module("triton")
         gpu = need_module("hipgraph_cupy.gpu").Gpu(cores=132, architecture="sm_90", shared_bytes=232448, warp_size=32)
-        evaluator = Evaluator(gpu, lambda stage: gpu.generate(stage)[0])
+        evaluator = Evaluator(gpu, gpu.generate)
     else:
         dialects, is_gpu = need_module("hipgraph_opencl.dialect"), request.param == "gpu"
         target, dialect = (

@@ -1,5 +1,7 @@
 """Finite values near the ends of their types, which must not overflow on the way to a finite result."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -37,3 +39,15 @@ def test_a_huge_ragged_offset_does_not_wrap(g, compute, offsets, multiplier, wan
     starts = g.feed(np.reshape(offsets, (3, 1, 1, 1)), "int64")
     v = g.feed(np.arange(16).reshape(2, 1, 8, 1), "float32").set_ragged_offset(starts, multiplier)
     assert compute(g.sdpa(g.draw((2, 1, 1, 1)), v, v, 0)[0])[0].ravel().tolist() == wanted
+
+
+@pytest.mark.parametrize(("function", "ulps"), [("erf", 2), ("tanh", 2), ("sin", 4), ("tan", 5)])
+@pytest.mark.parametrize("engine", ["opencl"], indirect=True)
+def test_functions_are_accurate_whatever_their_neighbours_are(g, compute, function, ulps):
+    sizes = np.concatenate(
+        [10.0 ** g.rng.uniform(-37, 38, 20000), g.rng.uniform(0, 5, 40000), g.rng.uniform(0, 300, 4000)]
+    )
+    x = (g.rng.permutation(sizes) * g.rng.choice([-1, 1], sizes.size)).astype(np.float32)
+    wanted = np.vectorize(getattr(math, function))(x.astype(float))
+    (y,) = compute(getattr(g, function)(g.feed(x)))
+    assert (np.abs(y - wanted) <= ulps * np.spacing(np.abs(wanted).astype(np.float32))).all()

@@ -80,8 +80,8 @@ class Simulator(Engine):
     def build(self, part, device):
         queue, steps = queue_of(device), []
         for stage in compiler.fused_stages(part, HARDWARE):
-            kernel, job = HARDWARE.generate(stage)
-            if job.is_triton:
+            kernel = HARDWARE.generate(stage)
+            if (job := HARDWARE.job(kernel)).is_triton:
                 steps.append(kernel.step((kernel, interpreted(kernel, self.folder)), Interpreter()))
             else:
                 kernel = compiler.c_kernel(stage, HARDWARE, GPU)

@@ -98,7 +98,7 @@ def test_processes_fill_one_cache_together_and_repair_it(engine, folder, python)
     assert python(*[RUN] * 4, ENGINE=engine) == ["[-1. -1.]"] * 4
     entries = files(folder)
     for entry in entries:
-        os.truncate(entry, 40)
+        os.truncate(entry, 32)
     assert python(RUN, ENGINE=engine) == ["[-1. -1.]"]
     assert files(folder) == entries
-    assert min(entry.stat().st_size for entry in entries) > 40
+    assert min(entry.stat().st_size for entry in entries) > 32

@@ -25,6 +25,7 @@ class Dialect:
     # Definitions of from_half, to_half, from_bfloat16 and to_bfloat16, which convert between float and unsigned
     # short, and of from_bits and to_bits, between float and int. With native vectors, {n} is the vector width or
     # nothing, and ends each name. A target with a byte dot adds byte_dot(a, b, c), on ints: see `ir.Expr`.
+    # A helper named like erf_float replaces that operation on that type.
     helpers: Mapping[str, str]
     operations: Mapping[tuple[str, Type], str] = field(default_factory=dict)
     prelude: str = ""
@@ -35,4 +36,3 @@ class Dialect:
     shuffle_width: int = 1
     takes_offsets: bool = False  # each pointer is followed by a 64-bit byte offset, since handles have none
     native_vectors: bool = False  # OpenCL's vector types, for CPUs
-    scalar_only: frozenset[str] = frozenset()  # unary operations to apply to a native vector one lane at a time

@@ -52,12 +52,6 @@ class NativeWriter(Writer):
     def _operation(self, expr: Expr, template: str, args: list[str]) -> str:
         if not self.is_vector(expr):
             return super()._operation(expr, template, args)
-        if expr.op in self.dialect.scalar_only:
-            lanes, width = self.fresh("t"), self.width
-            self.line(f"{self.type_name(expr.type)} {lanes}[{width}]; vstore{width}({args[0]}, 0, {lanes});")
-            self.line(f'_Pragma("nounroll") for (int l = 0; l < {width}; ++l)')
-            self.line(f"  {lanes}[l] = {template.format(f'{lanes}[l]')};")
-            return f"vload{width}(0, {lanes})"
         # Comparing and selecting use masks as wide as the values.
         mask_type = {Type.F64: "long", Type.I64: "long", Type.INDEX: INDEX}.get(expr.args[-1].type)
         if expr.op == "select":

@@ -268,11 +268,12 @@ class _Nest:
             total, team = ir.volume(counts), self.schedule.team
             trips = ir.ceildiv(total, team)
             is_short = trips.is_const and trips.hi <= UNROLLED_TRIPS
-            passes = (
-                map(ir.const, range(trips.hi))
-                if is_short
-                else [loops.enter_context(self._loop(trips, self.dialect.long_loop))]
-            )
+            if is_short:
+                passes = [ir.const(trip) for trip in range(trips.hi)]
+            else:
+                at_once = self.schedule.at_once if reductions else 1
+                trip = loops.enter_context(self._loop(ir.ceildiv(trips, at_once), self.dialect.long_loop))
+                passes = [trip * at_once + number for number in range(at_once)]
             visits = []
             for trip in passes:
                 flat = trip * team + self.member

@@ -31,6 +31,7 @@ class Schedule:
     items: int = 0  # on a CPU, the points are cut into this many runs
     unrolled: Mapping[Expr, int] = field(default_factory=dict)  # terms in one pass of a long sweep
     held: Expr | None = None  # an outer var that one thread covers, with its sums in an array
+    at_once: int = 1  # vectors of a long row that one pass of its reductions takes
     most_terms: int = 80  # copies of a short sweep's body, over all the points of a tile
     streams: bool = False  # it moves so much that its results would only push its inputs out of the cache
 
@@ -142,7 +143,8 @@ def _row_schedule(stage: Stage, target: Target, length: int, width: int) -> Sche
             sides = ((contraction.rows, 4), (contraction.columns, 4 if target.vector_bytes >= 64 else 2))
             tiles = {axes[-1]: min(axes[-1].hi + 1, n) for axes, n in sides if axes and axes[-1].extent.is_const}
             order = _cache_order(stage, contraction)
-        return Schedule(order, None, True, width, tiles, items=_items(target))
+        at_once = 4 if not tiles and len(ir.postorder(stage.reductions)) < 24 else 1  # or else latency is hidden
+        return Schedule(order, None, True, width, tiles, items=_items(target), at_once=at_once)
     # A thread takes a few vectors of its row, and only one while the device has threads to spare.
     is_crowded = ir.points(stage.outer) * length // width > 4096 * target.cores
     team = max(_power_of_two(length / width / (4 if is_crowded else 1)), min(_power_of_two(length / width), 8))

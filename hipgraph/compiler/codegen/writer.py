@@ -213,6 +213,8 @@ class Writer:
                 return self._widened(self._narrowed(args[0], expr.attr, is_vector), expr.attr, is_vector)
             case "byte_dot":
                 return self._helper("byte_dot", ", ".join(args), self.is_vector(expr))
+        if (name := f"{expr.op}_{self.type_name(expr.type)}") in self.dialect.helpers:
+            return self._helper(name, ", ".join(args), self.is_vector(expr))
         template = self.dialect.operations.get((expr.op, expr.args[-1].type)) or OPERATIONS[expr.op]
         return self._operation(expr, template, args)
 

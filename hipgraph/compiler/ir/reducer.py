@@ -32,8 +32,10 @@ class Reducer:
 
     def absorb(self, state: State | None, terms: Sequence[State], in_order: bool) -> State:
         """The state after `terms`. None is the state before any."""
-        step = self.append if in_order and self.append else self.combine
-        return reduce(step, terms if state is None else [state, *terms])
+        if state is None or in_order:
+            step = self.append if in_order and self.append else self.combine
+            return reduce(step, terms if state is None else [state, *terms])
+        return self.combine(state, reduce(self.combine, terms))  # the next pass then waits for only one step
 
 
 @dataclass(frozen=True)

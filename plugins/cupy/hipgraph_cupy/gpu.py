@@ -12,7 +12,7 @@ from hipgraph_cupy import dialects, rtc, tiles, triton_attention, triton_matmul
 from hipgraph_cupy.hardware import Hardware
 from hipgraph_cupy.triton_pool import compile_in_worker, fingerprint, triton_version
 from hipgraph_cupy.triton_printer import storage_type
-from hipgraph_cupy.triton_template import operand_bytes
+from hipgraph_cupy.triton_template import TritonKernel, operand_bytes
 
 SPARE_PARAMS = 2  # Triton appends two scratch pointers, which these kernels leave unused
 
@@ -44,15 +44,18 @@ class Gpu(Hardware):
         return tiles.choose_parts(rows, columns, depth, batches, self.cores)
 
     def compile(self, part: GraphView) -> list[Program]:
-        generated = [self.generate(stage) for stage in compiler.fused_stages(part, self)]
-        binaries = compiler.in_parallel(self.assemble, (job for _, job in generated))
-        return [Program(kernel, binaries[job]) for kernel, job in generated]
+        kernels = compiler.kernels_for(compiler.fused_stages(part, self), self.generate)
+        jobs = [self.job(kernel) for kernel in kernels]
+        binaries = compiler.in_parallel(self.assemble, jobs)
+        return [Program(kernel, binaries[job]) for kernel, job in zip(kernels, jobs, strict=True)]
 
-    def generate(self, stage: Stage) -> tuple[Kernel, Job]:
-        if not (templated := self._templated(stage)):
-            kernel = compiler.c_kernel(stage, self, self.dialect)
-            return kernel, Job(kernel.source, is_triton=False)
-        kernel, tile = templated
+    def generate(self, stage: Stage) -> Kernel:
+        return self._templated(stage) or compiler.c_kernel(stage, self, self.dialect)
+
+    def job(self, kernel: Kernel) -> Job:
+        if not isinstance(kernel, TritonKernel):
+            return Job(kernel.source, is_triton=False)
+        tile = kernel.tile
         request = {
             "name": kernel.name,
             "source": kernel.source,
@@ -62,19 +65,19 @@ class Gpu(Hardware):
             "target": ["cuda" if self.capability else "hip", self.capability or self.architecture, self.warp_size],
             "options": {"num_warps": tile.warps, "num_stages": tile.stages if self.capability else min(tile.stages, 2)},
         }
-        return kernel, Job(json.dumps(request), is_triton=True)
+        return Job(json.dumps(request), is_triton=True)
 
-    def _templated(self, stage: Stage) -> tuple[Kernel, tiles.Tile] | None:
+    def _templated(self, stage: Stage) -> Kernel | None:
         if not (stage.reductions and self.has_matrix_kernel(stage.reductions[-1].type.storage)):
             return None
         if (contraction := Contraction.of(stage)) and contraction.is_dense:
             itemsize = operand_bytes([contraction.left, contraction.right])
             problem = tiles.Problem(*contraction.size, contraction.depth[-1].hi + 1, itemsize)
             tile = tiles.choose_tile(problem, self.cores, self.shared_bytes, self.tile_change)
-            return triton_matmul.render(stage, contraction, tile, self), tile
+            return triton_matmul.render(stage, contraction, tile, self)
         if (chain := Chain.of(stage)) and triton_attention.fits(chain):
             tile = tiles.choose_attention_tile(triton_attention.problem(chain), self.cores, self.shared_bytes)
-            return triton_attention.render(stage, chain, tile, self), tile
+            return triton_attention.render(stage, chain, tile, self)
         return None
 
     def assemble(self, job: Job) -> Binary:

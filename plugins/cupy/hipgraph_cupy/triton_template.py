@@ -1,6 +1,7 @@
 """What the Triton templates share: tiles of a flat grid, their edges, and the kernel around a body."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from hipgraph.compiler import Kernel, ir
 from hipgraph.compiler.ir import Expr, Stage
@@ -11,6 +12,11 @@ from hipgraph_cupy.triton_prelude import prelude
 from hipgraph_cupy.triton_printer import INDEX, Printer, storage_type
 
 Edges = Mapping[Expr, Expr]  # for each block var, where it is inside the result
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TritonKernel(Kernel):
+    tile: Tile
 
 
 def count(variables: Sequence[Expr]) -> Expr:
@@ -75,4 +81,5 @@ def finish(out: Printer, stage: Stage, groups: Expr, tile: Tile, gpu: Hardware) 
     source = "\n".join([prelude(gpu), "@triton.jit", signature, *(f"    {line}" for line in body), ""])
     source = source.replace(INDEX, "tl.int32" if out.largest_index < 2**31 else "tl.int64")
     tensors = [buffer.tensor for buffer in out.buffers]
-    return Kernel(name, source, stage, tensors, list(out.params), groups, tile.warps * gpu.warp_size, f"Triton, {tile}")
+    threads = tile.warps * gpu.warp_size
+    return TritonKernel(name, source, stage, tensors, list(out.params), groups, threads, f"Triton, {tile}", tile=tile)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from hipgraph import compiler
 from hipgraph.plugin import HOST, ArrayKind, DataType, Device, Engine, GraphView, NodeInfo, Step, Support, hookimpl
 from hipgraph_opencl.arrays import OpenclArrays
-from hipgraph_opencl.effort import is_tiny
+from hipgraph_opencl.effort import numpy_keeps_up
 
 HIPGRAPH_API_VERSION = 1
 
@@ -47,7 +47,7 @@ class OpenclEngine(Engine):
             return Support.no(f"{queue.name} has no double precision")
         if problem := oversized(node.tensors, queue):
             return Support.no(problem)
-        return Support.yes(rank=-1 if device is HOST and is_tiny(graph) else 50)
+        return Support.yes(rank=-1 if device is HOST and numpy_keeps_up(graph) else 50)
 
     def build(self, part: GraphView, device: Device) -> Sequence[Step]:
         from hipgraph_opencl.launcher import build_steps

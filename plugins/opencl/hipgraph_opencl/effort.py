@@ -1,23 +1,31 @@
-"""Whether NumPy would finish a graph in about the time that an OpenCL runtime takes to wake its threads."""
+"""Whether NumPy would finish a graph as soon as an OpenCL runtime, which must first wake its threads."""
 
 import math
 from itertools import accumulate
 
 from hipgraph import ops
-from hipgraph.plugin import GraphView, NodeInfo
+from hipgraph.plugin import DataType, GraphView, NodeInfo
 
 # The unit is what NumPy takes to read or write one float in a simple pass, about 0.1 ns.
 _WAKING = 600_000
 _NODE = 100_000  # in Python, whatever its size
 _PASSES = 4  # of a node that is more than a map
 _CONVERSION = 16  # of a float narrower than 32 bits, on which NumPy does not compute
-_ERF = 64  # which NumPy lacks, so that it is composed
 _PRODUCTS = 10  # that BLAS sums in one unit
-_ERF_MODES = {ops.PointwiseMode.ERF, ops.PointwiseMode.GELU_FWD, ops.PointwiseMode.GELU_BWD}
+# NumPy lacks erf, so that is composed. The other three take an OpenCL runtime nearly as long as they take NumPy.
+_MODES = {"ERF": 64, "GELU_FWD": 64, "GELU_BWD": 64, "SIN": 0.25, "TANH_FWD": 0.25, "TAN": 0}
 
 
-def is_tiny(graph: GraphView) -> bool:
-    return all(total < _WAKING for total in accumulate(map(_effort, graph.nodes)))
+def numpy_keeps_up(graph: GraphView) -> bool:
+    is_tiny = all(total < _WAKING for total in accumulate(map(_effort, graph.nodes)))
+    return is_tiny or (len(graph.nodes) == 1 and _is_blas_on_a_vector(graph.nodes[0]))
+
+
+def _is_blas_on_a_vector(node: NodeInfo) -> bool:
+    """That runs at the speed of memory, on every core."""
+    is_blas = {tensor.data_type for tensor in node.tensors} in ({DataType.FLOAT}, {DataType.DOUBLE})
+    dim = node.tensors[-1].dim
+    return isinstance(node.op, ops.Matmul) and is_blas and 1 in dim[-2:] and math.prod(dim[:-2]) == 1
 
 
 def _effort(node: NodeInfo) -> float:
@@ -25,8 +33,10 @@ def _effort(node: NodeInfo) -> float:
     is_narrow = any(tensor.data_type.is_float and tensor.data_type.itemsize < 4 for tensor in node.tensors)
     traffic = sum(sizes) * (_CONVERSION if is_narrow else 1)
     if isinstance(node.op, ops.Pointwise):
-        return _NODE + traffic * (_ERF if node.op.mode in _ERF_MODES else 1)
+        return _NODE + traffic * _MODES.get(node.op.mode.name, 1)
     if node.op.moves_data:
+        return _NODE + traffic // 2
+    if isinstance(node.op, ops.Reduction):
         return _NODE + traffic
     # Each index of a contraction runs along two of its three tensors.
     products = math.sqrt(math.prod(sorted(sizes)[-3:]))

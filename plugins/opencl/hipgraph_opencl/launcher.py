@@ -25,7 +25,7 @@ def build_steps(part: GraphView, queue: Queue) -> list[Step]:
         return relayed_steps(kernels, queue)
     if problem := oversized((tensor for kernel in kernels for tensor in kernel.tensors), queue):
         raise NotSupportedError(problem)
-    programs, launcher = compiler.in_parallel(queue.program, (kernel.source for kernel in kernels)), DeviceLauncher()
+    programs, launcher = queue.programs(kernel.source for kernel in kernels), DeviceLauncher()
     return [kernel.step((kernel, programs[kernel.source]), launcher) for kernel in kernels]
 
 

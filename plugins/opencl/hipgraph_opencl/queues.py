@@ -1,7 +1,9 @@
 """The OpenCL devices of this machine, each with its traits, its compiler and a queue."""
 
 import threading
-from contextlib import nullcontext
+import warnings
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -13,7 +15,7 @@ from hipgraph.compiler import Dialect, Target
 from hipgraph.errors import NotSupportedError
 from hipgraph.plugin import HOST, Device
 from hipgraph_opencl.device import OpenclDevice
-from hipgraph_opencl.dialect import CPU, GPU
+from hipgraph_opencl.dialect import CPU, GPU, NVIDIA
 from hipgraph_opencl.process import check_process, live, pinning_threads
 
 _lock = threading.Lock()
@@ -35,7 +37,7 @@ class Queue:
         self.is_cpu = bool(native.type & cl.device_type.CPU) and not native.type & cl.device_type.GPU
         self.has_doubles = bool(native.double_fp_config)
         self.max_buffer_bytes: int = native.max_mem_alloc_size // 256 * 256
-        self.dialect: Dialect = CPU if self.is_cpu else GPU
+        self.dialect: Dialect = CPU if self.is_cpu else NVIDIA if _has_dp4a(native) else GPU
         self.target = Target(
             is_gpu=not self.is_cpu,
             cores=native.max_compute_units,
@@ -81,7 +83,8 @@ class Queue:
         if native.profile != "FULL_PROFILE" and "cles_khr_int64" not in native.extensions.split():
             return "it has no 64-bit integers, which kernels need for offsets and sizes"
         try:
-            self._binary(_PROBE)
+            with _quietly():
+                self._binary(_PROBE)
         except cl.Error as error:
             lines = [line.strip() for line in str(error).splitlines()]
             cause = next((line for line in lines if "error" in line), lines[0])
@@ -101,6 +104,10 @@ class Queue:
 
         return self.is_cpu and compiler.cached(("opencl on the host", *self.fingerprint), ask) == b"\1"
 
+    def programs(self, sources: Iterable[str]) -> dict[str, Any]:
+        with _quietly():
+            return compiler.in_parallel(self.program, sources)
+
     def _binary(self, source: str) -> bytes:
         def compile() -> bytes:
             program = cl.Program(self.commands.context, source).build(self.options, [self.native], cache_dir=False)
@@ -112,6 +119,16 @@ class Queue:
         with self._building:
             program = cl.Program(self.commands.context, [self.native], [self._binary(source)])
             return program.build(self.options, [self.native])
+
+
+def _quietly() -> AbstractContextManager[None]:
+    """NVIDIA's compiler has something to say of every kernel, and pyopencl would pass that on as a warning."""
+    return warnings.catch_warnings(action="ignore", category=cl.CompilerWarning)
+
+
+def _has_dp4a(native: Any) -> bool:
+    is_nvidia = "cl_nv_device_attribute_query" in native.extensions.split() and "NVIDIA" in native.platform.name
+    return is_nvidia and (native.compute_capability_major_nv, native.compute_capability_minor_nv) >= (6, 1)
 
 
 class Listed(NamedTuple):

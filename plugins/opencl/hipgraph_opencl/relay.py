@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from hipgraph import compiler
 from hipgraph.compiler import Kernel
 from hipgraph.plugin import HOST, Arguments, Launcher, Memory, Runner, Step, Stream, TensorInfo, raw_bytes
 from hipgraph.plugin.device import address_of
@@ -57,7 +56,7 @@ CALLS
 def relayed_steps(kernels: Sequence[Kernel], queue: Queue) -> list[Step]:
     batches = list(_batches(kernels))
     sources = [_source(functions) for functions, _ in batches]
-    programs, launcher = compiler.in_parallel(queue.program, sources), RelayLauncher(queue)
+    programs, launcher = queue.programs(sources), RelayLauncher(queue)
     for program in programs.values():  # PoCL finishes compiling in the first launch
         _run([_Launch(program, [], queue)], queue)
     return [
