@@ -11,9 +11,8 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 from hipgraph_cupy.gpu import Gpu
-from hipgraph_opencl.dialect import GPU
-from hipgraph_opencl.launcher import HostLauncher
 from hipgraph_opencl.queues import queue_of
+from hipgraph_opencl.relay import relayed_steps
 
 from hipgraph import compiler
 from hipgraph.plugin import Engine, Launcher, Support, hookimpl, raw_bytes
@@ -81,11 +80,10 @@ class Simulator(Engine):
         queue, steps = queue_of(device), []
         for stage in compiler.fused_stages(part, HARDWARE):
             kernel = HARDWARE.generate(stage)
-            if (job := HARDWARE.job(kernel)).is_triton:
+            if HARDWARE.job(kernel).is_triton:
                 steps.append(kernel.step((kernel, interpreted(kernel, self.folder)), Interpreter()))
             else:
-                kernel = compiler.c_kernel(stage, HARDWARE, GPU)
-                steps.append(kernel.step((kernel, queue.program(kernel.source)), HostLauncher(queue, set())))
+                steps += relayed_steps([compiler.c_kernel(stage, queue.target, queue.dialect)], queue)
         return steps
 
 
