@@ -185,7 +185,11 @@ class Writer:
         elif expr.op == "param":
             name = self.params.setdefault(expr, f"p{len(self.params)}")
             self._names[expr] = f"(({INDEX}){name})" if expr.type is Type.INDEX else name
-        elif expr.op in ("min", "max") and (expr.op, expr.type) not in self.dialect.operations:
+        elif (
+            expr.op in ("min", "max")
+            and (expr.op, expr.type) not in self.dialect.operations
+            and not self._own_helper(expr)
+        ):
             a, b = expr.args
             wins = ir.node("lt", Type.BOOL, (a, b) if expr.op == "min" else (b, a))
             chosen = ir.select(wins | ir.is_nan(a), a, b)
@@ -213,10 +217,14 @@ class Writer:
                 return self._widened(self._narrowed(args[0], expr.attr, is_vector), expr.attr, is_vector)
             case "byte_dot":
                 return self._helper("byte_dot", ", ".join(args), self.is_vector(expr))
-        if (name := f"{expr.op}_{self.type_name(expr.type)}") in self.dialect.helpers:
+        if name := self._own_helper(expr):
             return self._helper(name, ", ".join(args), self.is_vector(expr))
         template = self.dialect.operations.get((expr.op, expr.args[-1].type)) or OPERATIONS[expr.op]
         return self._operation(expr, template, args)
+
+    def _own_helper(self, expr: Expr) -> str | None:
+        name = f"{expr.op}_{self.type_name(expr.type)}"
+        return name if name in self.dialect.helpers else None
 
     def _operation(self, expr: Expr, template: str, args: list[str]) -> str:
         # Unsigned, data wraps as it should, and indices, which are never negative here, divide faster.

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from hipgraph.compiler import Dialect
-from hipgraph_opencl.functions import BYTE_DOT, ON_CPUS
+from hipgraph_opencl.functions import BYTE_DOT, ON_CPUS, ON_NVIDIA
 
 GPU = Dialect(
     kernel="kernel __attribute__((reqd_work_group_size({threads}, 1, 1))) void",
@@ -33,7 +33,5 @@ GPU = Dialect(
     double_prelude="#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n",
     takes_offsets=True,
 )
-NVIDIA = replace(
-    GPU, helpers={**GPU.helpers, "byte_dot": "#define HAS_DP4A\n" + BYTE_DOT}
-)  # from compute capability 6.1
+NVIDIA = replace(GPU, helpers={**GPU.helpers, **ON_NVIDIA})
 CPU = replace(GPU, helpers={**GPU.helpers, **ON_CPUS}, native_vectors=True)

@@ -11,8 +11,6 @@ BYTE_DOT = """int{n} byte_dot{n}(int{n} a, int{n} b, int{n} c) {
   pairs x = __builtin_astype(a, pairs), w = __builtin_astype(b, pairs);
   uint{n} even = __builtin_astype(PAIR_DOT{n}(x & 255, w << 8 >> 8), uint{n});
   c = as_int{n}(as_uint{n}(c) + even + __builtin_astype(PAIR_DOT{n}(x >> 8 & 255, w >> 8), uint{n}));
-#elif defined(HAS_DP4A)
-  __asm__("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
 #else
   int{n} sum = (a & 255) * (b << 24 >> 24) + (a >> 8 & 255) * (b << 16 >> 24);
   sum += (a >> 16 & 255) * (b << 8 >> 24) + (a >> 24 & 255) * (b >> 24);
@@ -85,4 +83,27 @@ ON_CPUS = {
         for name in ("sin", "tan")
         for type in ("float", "double")
     },
+}
+
+
+def _ptx(name: str, instruction: str, result: str, *operands: str) -> str:
+    kinds, names = {"float": "f", "int": "r", "ushort": "h"}, "abc"[: len(operands)]
+    params = ", ".join(map(" ".join, zip(operands, names, strict=True)))
+    inputs = ", ".join(f'"{kinds[type]}"({name})' for type, name in zip(operands, names, strict=True))
+    places = ", ".join(f"%{number}" for number in range(len(operands) + 1))
+    statement = f'asm("{instruction} {places};" : "={kinds[result]}"(r) : {inputs});'
+    return f"{result} {name}({params}) {{ {result} r; {statement} return r; }}"
+
+
+# One instruction each, from compute capability 8.0.
+ON_NVIDIA = {
+    name: _ptx(name, *signature.split())
+    for name, signature in {
+        "byte_dot": "dp4a.u32.s32 int int int int",
+        "from_half": "cvt.f32.f16 float ushort",
+        "to_half": "cvt.rn.f16.f32 ushort float",
+        "to_bfloat16": "cvt.rn.bf16.f32 ushort float",
+        "max_float": "max.NaN.f32 float float float",
+        "min_float": "min.NaN.f32 float float float",
+    }.items()
 }

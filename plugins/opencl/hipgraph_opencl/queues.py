@@ -37,7 +37,7 @@ class Queue:
         self.is_cpu = bool(native.type & cl.device_type.CPU) and not native.type & cl.device_type.GPU
         self.has_doubles = bool(native.double_fp_config)
         self.max_buffer_bytes: int = native.max_mem_alloc_size // 256 * 256
-        self.dialect: Dialect = CPU if self.is_cpu else NVIDIA if _has_dp4a(native) else GPU
+        self.dialect: Dialect = CPU if self.is_cpu else NVIDIA if _is_recent_nvidia(native) else GPU
         self.target = Target(
             is_gpu=not self.is_cpu,
             cores=native.max_compute_units,
@@ -126,9 +126,9 @@ def _quietly() -> AbstractContextManager[None]:
     return warnings.catch_warnings(action="ignore", category=cl.CompilerWarning)
 
 
-def _has_dp4a(native: Any) -> bool:
+def _is_recent_nvidia(native: Any) -> bool:
     is_nvidia = "cl_nv_device_attribute_query" in native.extensions.split() and "NVIDIA" in native.platform.name
-    return is_nvidia and (native.compute_capability_major_nv, native.compute_capability_minor_nv) >= (6, 1)
+    return is_nvidia and native.compute_capability_major_nv >= 8
 
 
 class Listed(NamedTuple):
