@@ -14,7 +14,6 @@ from hipgraph.plugin import DataType, TensorInfo
 
 LONGEST_BLANK = 2**14  # elements
 LINE_BYTES = 64
-FAR_BYTES = 2**18  # a larger buffer is not likely to lie in the core's own cache
 AHEAD_BYTES = 4096
 AHEAD_TRIPS = 8  # at least, in a long inner loop that leaps, as down a column
 
@@ -106,7 +105,7 @@ class NativeMover(NativeWriter):
         """Asks for what this access will touch some trips later. The hardware's own guesses stop at each page."""
         size, shift = buffer.data_type.itemsize, ir.terms(offset)[1]
         line = buffer, offset - shift, shift * size // LINE_BYTES
-        if buffer.size * size < FAR_BYTES or line in self._fetched:
+        if buffer not in self.far or line in self._fetched:
             return
         self._fetched.add(line)
         ahead = AHEAD_BYTES

@@ -28,7 +28,7 @@ class _Nest:
         self.stage, self.schedule, self.dialect = stage, schedule, dialect
         self.lane = ir.var("lane", schedule.width)
         self.out = (NativeMover if dialect.native_vectors else Writer)(dialect, parameters(stage), self.lane)
-        self.out.streamed = stage.writes if schedule.streams else ()
+        self.out.far, self.out.streamed = schedule.far, schedule.streamed
         self.moves = accesses(stage)
         self.steps = {
             axis: schedule.tiles.get(axis, 1) * (schedule.width if axis is schedule.vector else 1)

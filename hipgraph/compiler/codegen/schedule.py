@@ -1,12 +1,12 @@
 """Chooses how a stage's loops map onto a device."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from hipgraph.compiler import ir
-from hipgraph.compiler.ir import Expr, Stage, Type
+from hipgraph.compiler.ir import Buffer, Expr, Stage, Type
 from hipgraph.compiler.passes.chain import Chain
 from hipgraph.compiler.passes.contraction import Contraction
 from hipgraph.compiler.target import Target
@@ -33,7 +33,8 @@ class Schedule:
     held: Expr | None = None  # an outer var that one thread covers, with its sums in an array
     at_once: int = 1  # vectors of a long row that one pass of its reductions takes
     most_terms: int = 80  # copies of a short sweep's body, over all the points of a tile
-    streams: bool = False  # it moves so much that its results would only push its inputs out of the cache
+    far: Collection[Buffer] = ()  # those not likely to be in a cache, which a CPU fetches ahead
+    streamed: Collection[Buffer] = ()  # results so large that they would only push the inputs out of the cache
 
     def __str__(self) -> str:
         parts = [f"{'row' if self.along_rows else 'map'} of {self.width}-wide vectors"]
@@ -69,9 +70,13 @@ def memory_order(variables: Sequence[Expr], moves: Sequence[Access]) -> list[Exp
 
 
 def choose_schedule(stage: Stage, target: Target) -> Schedule:
+    schedule, contraction = _loop_schedule(stage, target), Contraction.of(stage)
     read, written = (sum(buffer.tensor.nbytes for buffer in side) for side in (stage.reads, stage.writes))
+    far = [*stage.reads, *stage.writes] if 0 < target.cache_bytes < read + written else []
+    far += _buffers(contraction.right) if contraction else []  # a network's weights leave the cache between calls
     streams = 0 < target.cache_bytes < min((read + written) / 1.5, 2 * written)
-    return replace(_loop_schedule(stage, target), streams=streams)
+    far = [buffer for buffer in far if buffer.tensor.nbytes >= CORE_CACHE_BYTES // 2]
+    return replace(schedule, far=far, streamed=stage.writes if streams else ())
 
 
 def _loop_schedule(stage: Stage, target: Target) -> Schedule:
@@ -174,6 +179,8 @@ def _chain_schedule(stage: Stage, chain: Chain, target: Target, widest: int) -> 
 
 def _cpu_schedule(stage: Stage, target: Target, vector: Expr | None, width: int, moves: Sequence[Access]) -> Schedule:
     contraction, order, has_32_registers = Contraction.of(stage), stage.outer, target.vector_bytes >= 64
+    if contraction and contraction.columns and vector in contraction.rows:
+        contraction = contraction.transposed
     vectors, sums = 2, 14 if has_32_registers else 12
     if contraction and vector in contraction.columns:
         rows, count = contraction.size[0], -(-(vector.hi + 1) // width)
@@ -269,7 +276,11 @@ def _sharing_tile(stage: Stage, vector: Expr | None, moves: Sequence[Access]) ->
 
 
 def _footprint(operand: Expr) -> int:
-    return sum(expr.attr.tensor.nbytes for expr in ir.postorder([operand]) if expr.op == "load")
+    return sum(buffer.tensor.nbytes for buffer in _buffers(operand))
+
+
+def _buffers(operand: Expr) -> list[Buffer]:
+    return [expr.attr for expr in ir.postorder([operand]) if expr.op == "load"]
 
 
 def _items(target: Target) -> int:

@@ -44,7 +44,8 @@ class Writer:
 
     def __init__(self, dialect: Dialect, buffers: Mapping[Buffer, str], lane: Expr) -> None:
         self.dialect, self.buffers, self.lane = dialect, buffers, lane
-        self.streamed: Collection[Buffer] = ()  # results that should pass the caches by
+        self.far: Collection[Buffer] = ()  # these two are as in `Schedule`
+        self.streamed: Collection[Buffer] = ()
         self.width = lane.hi + 1
         self.lines: list[str] = []
         self.params: dict[Expr, str] = {}

@@ -1,6 +1,6 @@
 """Sees a contraction stage as a batched matrix product with index maps."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hipgraph.compiler import ir
 from hipgraph.compiler.ir import Expr, Stage
@@ -43,6 +43,10 @@ class Contraction:
             tuple(v for v in stage.outer if v in right.vars and v not in left.vars),
             reduction.attr[1],
         )
+
+    @property
+    def transposed(self) -> "Contraction":
+        return replace(self, left=self.right, right=self.left, rows=self.columns, columns=self.rows)
 
     @property
     def size(self) -> tuple[int, int, int, int]:
