@@ -1,12 +1,15 @@
 """The GPU schedules, on a real GPU and on whatever OpenCL device there is, and the limits of devices."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from needs import need
+from needs import need, need_module
 
 import hipgraph as hg
+from hipgraph import compiler
+from hipgraph.plugin import GraphView
 from hipgraph.testing.cases import ALL
 from hipgraph.testing.catalog import CHECKS
 from hipgraph.testing.conformance import check
@@ -19,27 +22,73 @@ def opencl_devices(kind="tools"):
     return status.devices
 
 
-@pytest.fixture(scope="module")
-def as_gpu():
-    """A device in a new context, which gets the kernels of a GPU."""
-    device = opencl_devices()[0]
+def device_as(dialect, **traits):
+    """A device in a new context, which gets the kernels of another."""
     import pyopencl as cl
     from hipgraph_opencl.contexts import device_for
-    from hipgraph_opencl.dialect import GPU
     from hipgraph_opencl.queues import queue_of
 
-    device = device_for(cl.Context([queue_of(device).native]))
-    device.queue.dialect, device.queue.target = (
-        GPU,
-        replace(device.queue.target, is_gpu=True, cores=16, vector_bytes=16),
-    )
+    device = device_for(cl.Context([queue_of(opencl_devices()[0]).native]))
+    device.queue.dialect, device.queue.target = dialect, replace(device.queue.target, **traits)
     return device
+
+
+@pytest.fixture(scope="module")
+def as_gpu():
+    opencl_devices()
+    return device_as(need_module("hipgraph_opencl.dialect").GPU, is_gpu=True, cores=16, vector_bytes=16)
 
 
 @pytest.mark.parametrize("name", [*list(ALL)[::4], "reduction_keeps_every_nan"])
 def test_case_with_gpu_schedules(name, as_gpu):
     result = check(Subject("opencl", as_gpu.id, rest=None), name)
     assert result.outcome == "passed", result.reason
+
+
+@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
+@pytest.mark.parametrize("name", ["quantized_filter-signed", "quantized_filter-depthwise", "pool_unpool-overlapping"])
+def test_case_on_other_cpus(name, vector_bytes):
+    """Each width sums bytes in its own way, when there is no VNNI."""
+    opencl_devices()
+    cpu = need_module("hipgraph_opencl.dialect").CPU
+    helpers = {name: text.replace("#define HAS_VNNI", "") for name, text in cpu.helpers.items()}
+    device = device_as(replace(cpu, helpers=helpers), is_gpu=False, vector_bytes=vector_bytes)
+    result = check(Subject("opencl", device.id, rest=None), name)
+    assert result.outcome == "passed", result.reason
+
+
+@pytest.mark.parametrize("workers", [1, 2, 7])
+def test_a_relay_is_right_with_any_number_of_workers_and_programs(monkeypatch, workers):
+    """More workers than the runtime has threads must not wait for each other."""
+    need(any(device.id == "cpu" for device in opencl_devices()), "no CPU runs OpenCL")
+    from hipgraph_opencl import queues, relay
+
+    queue = queues.queues()["cpu"]
+    monkeypatch.setattr(relay, "MOST_FUNCTIONS", 2)
+    monkeypatch.setattr(relay, "usable_cores", lambda: workers)
+    monkeypatch.setattr(queue, "target", replace(queue.target, cores=7))
+    x = wanted = np.random.default_rng(0).integers(0, 9, (200, 96)).astype(np.float32)
+    g = hg.Graph()
+    y = g.tensor_like(x, name="x")
+    for width in (96, 80, 80, 80, 64, 48):  # each step reads what every worker wrote in the one before
+        choice = np.eye(y.dim[1], width, dtype=np.float32)[::-1]
+        y, wanted = g.transpose(y @ g.constant(choice) + 1), (wanted @ choice + 1).T
+    y.set_output().set_name("y")
+    plan = g.build("opencl", "cpu")
+    for _ in range(50):
+        np.testing.assert_array_equal(plan(x=x)["y"], wanted)
+
+
+@pytest.mark.parametrize("name", ["softmax-rows", "batchnorm_train-nchw", "reduction_keeps_every_nan"])
+@pytest.mark.parametrize(("threads", "local_bytes"), [(1, 1024), (4, 1024), (256, 100)])
+def test_kernels_keep_to_a_devices_limits(name, threads, local_bytes):
+    dialect = need_module("hipgraph_opencl.dialect").GPU
+    target = compiler.Target(True, 4, max_threads=threads, local_bytes=local_bytes)
+    for stage in compiler.fused_stages(GraphView.of(ALL[name]()[0]).pruned(), target):
+        kernel = compiler.c_kernel(stage, target, dialect)
+        declared = re.findall(r"local (\w+) \w+\[(\d+)\]", kernel.source)
+        assert sum(int(count) * (4 if type in ("int", "float") else 8) for type, count in declared) <= local_bytes
+        assert kernel.threads <= threads
 
 
 @pytest.mark.gpu
@@ -107,6 +156,7 @@ def test_a_tensor_or_a_temporary_that_fits_no_buffer_is_refused(small):
         (128, 1, "relu", "numpy"),
         (128, 1, "gelu", "opencl"),
         (256, 1, "matmul", "opencl"),
+        (1024, 1, "tan", "numpy"),
     ],
 )
 def test_a_tiny_graph_on_the_cpu_goes_to_numpy_as_a_whole(side, depth, op, engine):

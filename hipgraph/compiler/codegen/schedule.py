@@ -189,6 +189,8 @@ def _cpu_schedule(stage: Stage, target: Target, vector: Expr | None, width: int,
         elif count > 2 and rows <= (12 if has_32_registers else 6):  # one pass, along as much of each row as fits
             vectors = min((24 if has_32_registers else 12) // rows, 8, (vector.hi + 1) // width)
             sums = vectors * rows
+    elif contraction and not contraction.columns and vector in contraction.rows:
+        sums = 4  # a window along a plane's rows has edges to test in every load
     tiles = _register_tiles(contraction, vector, width, sums, vectors, 7)
     if contraction:
         order = _cache_order(stage, contraction)
