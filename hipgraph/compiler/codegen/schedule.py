@@ -205,8 +205,8 @@ def _cpu_schedule(stage: Stage, target: Target, vector: Expr | None, width: int,
 
 
 def _cache_order(stage: Stage, contraction: Contraction) -> tuple[Expr, ...]:
-    """Weights that a core's cache cannot hold stay there a panel at a time, while the rows stream past."""
-    if _footprint(contraction.right) <= min(_footprint(contraction.left), CORE_CACHE_BYTES) or not contraction.columns:
+    """Rows go first, so a core finds those that it wrote for the layer before. Large weights go a panel at a time."""
+    if _footprint(contraction.right) <= CORE_CACHE_BYTES or not contraction.columns:
         return stage.outer
     return tuple(sorted(stage.outer, key=lambda axis: (axis not in contraction.batch, axis in contraction.rows)))
 
