@@ -46,6 +46,11 @@ SAMPLES = [
     lambda g, t, f, i: g.reshape(t(X), (-1,)),
     lambda g, t, f, i: g.transpose(t(X)),
     lambda g, t, f, i: g.gather(t(X), i((3,))),
+    lambda g, t, f, i: g.take_along_axis(t(X), i(X)),
+    lambda g, t, f, i: g.slice(t(X), [1] * 4, [2] * 4),
+    lambda g, t, f, i: g.pad(t(X), 1, 1),
+    lambda g, t, f, i: g.concat([t(X), t(X)]),
+    lambda g, t, f, i: g.fmod(t(X), t(X)),
     lambda g, t, f, i: g.custom_op("vendor.op", [t(X)])[0].set_dim(X),
 ]
 

@@ -40,6 +40,15 @@ PAYLOADS: dict[type[ops.Op], Table] = {
     ops.Reshape: Table("hipgraph.reshape", Field("dim", PER_AXIS)),
     ops.Transpose: Table("hipgraph.transpose", Field("permutation", PER_AXIS)),
     ops.Gather: Table("hipgraph.gather", _AXIS),
+    ops.TakeAlongAxis: Table("hipgraph.take_along_axis", _AXIS),
+    ops.Slice: Table("hipgraph.slice", *(Field(name, PER_AXIS) for name in ("start", "stop", "step"))),
+    ops.Pad: Table(
+        "hipgraph.pad",
+        *(Field(name, PER_AXIS) for name in ("before", "after", "interior")),
+        Field("mode", enum_of(ops.PadMode, "NOT_SET")),
+    ),
+    ops.Concat: Table("hipgraph.concat", _AXIS),
+    ops.Math: Table("hipgraph.math", Field("function", enum_of(ops.Function, "NOT_SET"))),
     ops.Softmax: Table("hipgraph.softmax", _AXIS),
 }
 

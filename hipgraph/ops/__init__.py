@@ -14,8 +14,9 @@ from hipgraph.ops.block_scale import BlockScaleBuilder, BlockScaleDequantize, Bl
 from hipgraph.ops.convolution import ConvMode, ConvolutionBuilder, ConvolutionBwd, ConvolutionFwd, ConvolutionWrw
 from hipgraph.ops.custom import CustomBuilder, CustomOp
 from hipgraph.ops.formulas import FormulaBuilder
+from hipgraph.ops.functions import Function, FunctionBuilder, Math
 from hipgraph.ops.matmul import Matmul, MatmulBuilder, MoeGroupedMatmul, MoeGroupedMatmulBwd, MoeGroupedMatmulMode
-from hipgraph.ops.movement import Gather, Reshape, Transpose
+from hipgraph.ops.movement import Gather, Reshape, TakeAlongAxis, Transpose
 from hipgraph.ops.normalization import (
     Layernorm,
     LayernormBackward,
@@ -28,6 +29,7 @@ from hipgraph.ops.normalization import (
 from hipgraph.ops.pointwise import Pointwise, PointwiseMode
 from hipgraph.ops.quantization import Dequantize, QuantizationBuilder, Quantize
 from hipgraph.ops.reduction import Reduction, ReductionBuilder, ReductionMode
+from hipgraph.ops.regions import Concat, Pad, PadMode, RegionBuilder, Slice
 from hipgraph.ops.resample import (
     IndexMode,
     MaxUnpool,
@@ -37,6 +39,7 @@ from hipgraph.ops.resample import (
     ResampleFwd,
     ResampleMode,
 )
+from hipgraph.ops.resize import ResizeBuilder
 from hipgraph.ops.statistics import StatisticsBuilder
 from hipgraph.ops.transposed import TransposedBuilder
 from hipgraph.ops.vendor import VendorOp
@@ -49,6 +52,7 @@ __all__ = [
     "BatchnormInferenceVarianceExt",
     "BlockScaleDequantize",
     "BlockScaleQuantize",
+    "Concat",
     "ConvMode",
     "ConvolutionBwd",
     "ConvolutionFwd",
@@ -56,11 +60,13 @@ __all__ = [
     "CustomOp",
     "Dequantize",
     "DiagonalAlignment",
+    "Function",
     "Gather",
     "GraphBuilder",
     "IndexMode",
     "Layernorm",
     "LayernormBackward",
+    "Math",
     "Matmul",
     "MaxUnpool",
     "MoeGroupedMatmul",
@@ -69,6 +75,8 @@ __all__ = [
     "Node",
     "NormFwdPhase",
     "Op",
+    "Pad",
+    "PadMode",
     "PaddingMode",
     "Pointwise",
     "PointwiseMode",
@@ -83,7 +91,9 @@ __all__ = [
     "Reshape",
     "Sdpa",
     "SdpaBackward",
+    "Slice",
     "Softmax",
+    "TakeAlongAxis",
     "Transpose",
     "VendorOp",
 ]
@@ -96,8 +106,11 @@ class GraphBuilder(
     BlockScaleBuilder,
     CustomBuilder,
     FormulaBuilder,
+    FunctionBuilder,
+    RegionBuilder,
     MatmulBuilder,
     NormalizationBuilder,
+    ResizeBuilder,
     StatisticsBuilder,
     TransposedBuilder,
     ConvolutionBuilder,

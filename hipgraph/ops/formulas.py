@@ -11,13 +11,6 @@ from hipgraph.ops.pointwise import PointwiseBuilder
 
 
 class FormulaBuilder(CompositionBuilder, PointwiseBuilder):
-    def cos(self, x: Operand, **options: Unpack[NodeOptions]) -> Tensor:
-        with self._composing("cos", options):
-            # sin(x + pi / 2) would round its argument, and 1 - 2 sin²(x / 2) would cancel near each zero.
-            tan = self.tan(x)
-            ratio = self.relu(self.sin(x) / tan, lower_clip=-1, upper_clip=1)
-            return self.binary_select(ratio, 1, tan)
-
     def sign(self, x: Operand, **options: Unpack[NodeOptions]) -> Tensor:
         """-1, 0 or 1. Zeros and NaN stay as they are."""
         with self._composing("sign", options, real_valued=False):

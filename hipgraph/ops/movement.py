@@ -77,6 +77,27 @@ class Gather(Movement):
         return replace(self, axis=checked_axis(self.axis, node.inputs["x"].dim))
 
 
+@dataclass(frozen=True)
+class TakeAlongAxis(Movement):
+    method, label = "take_along_axis", "TakeAlongAxis"
+    inputs = ("x", "index")
+
+    axis: int = 0
+
+    def shapes(self, node: Node) -> dict[str, Shape]:
+        dim, index, axis = node.inputs["x"].dim, node.inputs["index"], self.settled(node).axis
+        if len(index.dim) != len(dim) or any(
+            i > d for n, (i, d) in enumerate(zip(index.dim, dim, strict=True)) if n != axis
+        ):
+            raise InvalidGraphError(
+                f"index {index.dim} must have the rank of {dim}, and be no larger but on axis {axis}"
+            )
+        return {"y": layout.copied(index.shape)}
+
+    def settled(self, node: Node) -> Self:
+        return replace(self, axis=checked_axis(self.axis, node.inputs["x"].dim))
+
+
 class MovementBuilder(Builder):
     def reshape(self, x: Tensor, dim: Iterable[int], **options: Unpack[NodeOptions]) -> Tensor:
         """The same elements in row-major order, whatever the layout. One dim may be -1."""
@@ -90,6 +111,10 @@ class MovementBuilder(Builder):
     def gather(self, x: Tensor, index: Tensor, axis: int = 0, **options: Unpack[NodeOptions]) -> Tensor:
         """NumPy's `take`. Negative indices count from the end, and those out of range give 0."""
         return self.apply(Gather(integer("axis", axis)), {"x": x, "index": index}, **options)
+
+    def take_along_axis(self, x: Tensor, index: Tensor, axis: int = -1, **options: Unpack[NodeOptions]) -> Tensor:
+        """PyTorch's `gather`: each element of the index stands in for its own position along `axis`."""
+        return self.apply(TakeAlongAxis(integer("axis", axis)), {"x": x, "index": index}, **options)
 
     def raised(self, x: Tensor, rank: int) -> Tensor:
         """x with leading axes of size 1, up to `rank`."""

@@ -151,8 +151,7 @@ class Pointwise(Composable):
             dim = declared
         if mode is PointwiseMode.GEN_INDEX:
             checked_axis(required("axis", self.axis), dim)
-        model = next((t for t in operands if t.dim == dim), None)
-        return {"out_0": layout.copied(model.shape) if model else layout.packed(dim)}
+        return {"out_0": broadcast_shape(operands, dim)}
 
     def operands(self, node: Node) -> list[Tensor]:
         if self.mode is PointwiseMode.GEN_INDEX:  # its input gives only a shape
@@ -196,6 +195,13 @@ def broadcast(dims: list[Dims]) -> Dims:
     if any(len(sizes) > 1 for sizes in columns):
         raise InvalidGraphError(f"dims {' and '.join(map(str, dims))} do not broadcast")
     return tuple(max(sizes, default=1) for sizes in columns)
+
+
+def broadcast_shape(operands: list[Tensor], dim: Dims = ()) -> Shape:
+    """In the layout of the first operand that is not broadcast."""
+    dim = dim or broadcast([t.dim for t in operands])
+    model = next((t for t in operands if t.dim == dim), None)
+    return layout.copied(model.shape) if model else layout.packed(dim)
 
 
 def _comparable(operand: Operand, other: Operand | None) -> Operand:

@@ -1,4 +1,4 @@
-"""The pointwise modes."""
+"""The pointwise modes and functions."""
 
 import math
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hipgraph.ops import Pointwise
+from hipgraph.ops import Math, Pointwise
 from hipgraph.ops import PointwiseMode as Mode
 from hipgraph.plugin import NodeInfo
 from hipgraph.reference.blocks import elementwise
@@ -30,6 +30,19 @@ def pointwise(op: Pointwise, node: NodeInfo, inputs: Ports) -> Ports:
         return _PLAIN[op.mode](*operands(node, *arrays))
 
     return elementwise(node, apply, *(inputs[port] for port in op.inputs[: op.mode.arity]))
+
+
+def function(op: Math, node: NodeInfo, inputs: Ports) -> Ports:
+    """Each has the name of one of NumPy's. Bits are integers, whatever the node would compute in."""
+
+    def apply(*arrays: Array) -> Array:
+        values = (
+            [unpacked(array).astype(np.int64) for array in arrays] if op.chosen.is_bitwise else operands(node, *arrays)
+        )
+        # With one exponent for all, NumPy would take a square root for 0.5, which differs at -inf and -0.
+        return np.asarray(getattr(np, op.chosen.name.lower())(*map(np.array, np.broadcast_arrays(*values))))
+
+    return elementwise(node, apply, *(inputs[port] for port in op.inputs[: op.chosen.arity]))
 
 
 def _divide(a: Array, b: Array) -> Any:

@@ -119,7 +119,7 @@ def _range(node: NodeInfo, port: str, data_type: DataType) -> Range | None:
             # A long product of other numbers vanishes, and zero checks nothing.
             spread = 0.5 * math.sqrt(math.prod(node.outputs["out"].dim) / math.prod(node.inputs[port].dim))
             return 1 - spread, 1 + spread
-        case ops.Gather(axis=axis), "index":
+        case ops.Gather(axis=axis) | ops.TakeAlongAxis(axis=axis), "index":
             return 0, node.inputs["x"].dim[axis]
         case ops.MaxUnpool(index_mode=ops.IndexMode.WINDOW, window=window) | ops.ResampleBwd(window=window), "index":
             return 0, math.prod(window)

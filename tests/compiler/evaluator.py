@@ -11,11 +11,8 @@ from hipgraph.compiler.passes.fold import _FUNCTIONS
 from hipgraph.plugin import DataType, Engine, Launcher, Support, hookimpl, raw_bytes
 
 FUNCTIONS = _FUNCTIONS | {
-    **{name: getattr(np, name) for name in ("sin", "tan", "expm1", "log1p")},
     "erf": np.vectorize(math.erf),
     "fma": lambda a, b, c: a * b + c,
-    "bitand": np.bitwise_and,
-    "xor": np.bitwise_xor,
     "shr": np.right_shift,
     "byte_dot": lambda a, b, c: c + sum((a >> bit & 255) * (b >> bit).astype(np.int8) for bit in (0, 8, 16, 24)),
 }

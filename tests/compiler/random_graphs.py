@@ -43,6 +43,9 @@ class Script:
         self.arrays[f"t{len(self.tensors)}"] = array
         return self.graph.tensor_like(array)
 
+    def _join(self, x, other, axis):
+        return self.graph.concat([x, other], axis)
+
     def _output(self, tensor, order):
         tensor.set_output()
         if order:
@@ -168,7 +171,7 @@ class QuantizedGraph(RandomGraph):
 
     def __init__(self, seed, is_resizable=False):
         families, sizes = (
-            [view, matmul, matmul, convolution, convolution, pooling],
+            [view, region, matmul, matmul, convolution, convolution, pooling],
             [(1, 4, 8), (3, 8, 16), (2, 12, 32)],
         )
         super().__init__(seed, families, sizes=sizes, is_resizable=is_resizable)
@@ -225,6 +228,23 @@ def view(g):
         g.op("reshape", x, [-1, math.prod(x.dim[g.between(1, len(x.dim)) :])], is_exact=True)
     else:
         g.op("gather", x, g.new(g.dims(1), "int32", -9, 9), g.order(len(x.dim))[0], is_exact=True)
+
+
+def region(g):
+    x = g.source()
+    axes, axis = range(len(x.dim)), g.order(len(x.dim))[0]
+    if g.chance(0.3):
+        start, stop = ([g.choice([None, None, g.between(-d - 1, d + 1)]) for d in x.dim] for _ in range(2))
+        g.op("slice", x, start, stop, [g.choice([1, 1, 2, -1, -3]) for _ in axes], is_exact=True)
+    elif g.chance(0.5):
+        before, after, gaps = ([g.choice([0, 0, 1, 5]) for _ in axes] for _ in range(3))
+        options = {"mode": g.choice(["reflect", "edge", "wrap"])} if g.chance(0.5) else {"value": 2, "interior": gaps}
+        g.op("pad", x, before, after, is_exact=True, **options)
+    elif g.chance(0.6):
+        other = g.operand([g.choice(g.sizes) if n == axis else x.dim[n] for n in axes])
+        g.op("join", x, other, axis, is_exact=True)
+    else:
+        g.op("take_along_axis", x, g.new(x.dim, "int32", -9, 9), axis, is_exact=True)
 
 
 def matmul(g):
@@ -361,4 +381,4 @@ def block_scales(g):
 
 
 FAMILIES = [pointwise, cast, reduction, view, matmul, convolution, pooling, batchnorm, row_norm]
-FAMILIES += [attention, attention, experts, block_scales]
+FAMILIES += [region, region, attention, attention, experts, block_scales]

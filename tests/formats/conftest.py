@@ -59,6 +59,8 @@ def every_op():
     y = g.max_unpool(*g.resample(y, "maxpool", 2, generate_index=True), 2, output_dim=(5, 6))
     y = g.transpose(g.reshape(g.relu(y, upper_clip=6.1) * np.float16(0.5), (-1, 6)))
     y = g.gather(y, g.tensor((3,), data_type="int32", name="rows"), axis=-2)
+    g.cos(g.concat([g.slice(g.pad(y, 1, 2, value=3), [1] * len(y.dim), [-2] * len(y.dim)), y])).set_output()
+    g.take_along_axis(y, g.cast(y, "int32")).set_output()
     y = g.layernorm(y @ g.tensor((40, 5), name="m"), g.tensor((5,), name="gamma"), g.tensor((5,), name="beta"))[0]
     g.reduction(y, "max", axes=1).set_output().set_name("peak")
     g.gen_index(y, 1).set_output().set_name("columns")

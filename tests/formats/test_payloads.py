@@ -15,6 +15,17 @@ GEOMETRY = (1,), (0,), (2,), (3,)
 VERSION_1 = [
     ("hipgraph.softmax", 1, 1, '{"axis":-1,"version":1}', ops.Softmax(-1)),
     ("hipgraph.gather", 2, 1, '{"axis":2,"version":1}', ops.Gather(2)),
+    ("hipgraph.take_along_axis", 2, 1, '{"axis":-1,"version":1}', ops.TakeAlongAxis(-1)),
+    ("hipgraph.concat", 2, 1, '{"axis":1,"version":1}', ops.Concat(1)),
+    ("hipgraph.math", 2, 1, '{"function":"pow","version":1}', ops.Math(ops.Function.POW)),
+    ("hipgraph.slice", 1, 1, '{"start":[-1],"step":[-2],"stop":[0],"version":1}', ops.Slice((-1,), (0,), (-2,))),
+    (
+        "hipgraph.pad",
+        1,
+        1,
+        '{"after":[2],"before":[1],"interior":[0],"mode":"reflect","version":1}',
+        ops.Pad((1,), (2,), (0,), ops.PadMode.REFLECT),
+    ),
     ("hipgraph.reshape", 1, 1, '{"dim":[-1,4],"version":1}', ops.Reshape((-1, 4))),
     ("hipgraph.transpose", 1, 1, '{"permutation":[1,0],"version":1}', ops.Transpose((1, 0))),
     (

@@ -1,9 +1,8 @@
 """Finite values near the ends of their types, which must not overflow on the way to a finite result."""
 
-import math
-
 import numpy as np
 import pytest
+from needs import need_module
 
 
 def test_a_huge_sink_takes_all_the_weight(g, compute):
@@ -41,13 +40,22 @@ def test_a_huge_ragged_offset_does_not_wrap(g, compute, offsets, multiplier, wan
     assert compute(g.sdpa(g.draw((2, 1, 1, 1)), v, v, 0)[0])[0].ravel().tolist() == wanted
 
 
-@pytest.mark.parametrize(("function", "ulps"), [("erf", 2), ("tanh", 2), ("sin", 4), ("tan", 5)])
+ULPS = {"erf": 2, "tanh": 2, "sin": 4, "cos": 4, "tan": 5, "fmod": 0}  # OpenCL's limits, or our own functions'
+ULPS |= dict.fromkeys(("asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "log1p", "expm1", "pow"), 4)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("engine", ["opencl"], indirect=True)
-def test_functions_are_accurate_whatever_their_neighbours_are(g, compute, function, ulps):
+def test_functions_are_accurate_whatever_their_neighbours_are(g, compute, dtype):
+    torch, decades = need_module("torch"), np.finfo(dtype).maxexp * 0.29
     sizes = np.concatenate(
-        [10.0 ** g.rng.uniform(-37, 38, 20000), g.rng.uniform(0, 5, 40000), g.rng.uniform(0, 300, 4000)]
+        [10.0 ** g.rng.uniform(-decades, decades, 9000), g.rng.uniform(0, 5, 20000), g.rng.uniform(0, 80, 4000)]
     )
-    x = (g.rng.permutation(sizes) * g.rng.choice([-1, 1], sizes.size)).astype(np.float32)
-    wanted = np.vectorize(getattr(math, function))(x.astype(float))
-    (y,) = compute(getattr(g, function)(g.feed(x)))
-    assert (np.abs(y - wanted) <= ulps * np.spacing(np.abs(wanted).astype(np.float32))).all()
+    x = (g.rng.permutation(sizes) * g.rng.choice([-1, 1], sizes.size)).astype(dtype)
+    operands = {name: [x, g.rng.uniform(-3, 3, x.size).astype(dtype)][: 1 + (name in ("pow", "fmod"))] for name in ULPS}
+    results = compute(*(getattr(g, name)(*map(g.feed, arrays)) for name, arrays in operands.items()))
+    for (name, arrays), y in zip(operands.items(), results, strict=True):
+        with np.errstate(all="ignore"):
+            wanted = getattr(torch, name)(*(torch.from_numpy(a).double() for a in arrays)).numpy().astype(dtype)
+            is_close = np.abs(y - wanted) <= ULPS[name] * np.spacing(np.abs(wanted))
+        assert (is_close | (y == wanted) | (np.isnan(y) & np.isnan(wanted))).all(), name

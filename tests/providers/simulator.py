@@ -51,13 +51,13 @@ def interpreted(kernel, folder):
     path.write_text(kernel.source)
     spec = importlib.util.spec_from_file_location(path.stem, path)
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    names = ("erf", "exp", "expm1", "log", "log1p", "rsqrt", "sin", "tan", "tanh", "ceil", "floor")
+    names = ("erf", "rsqrt", *compiler.ir.FUNCTIONS)
     module.libdevice = SimpleNamespace(**{name: partial(elementwise, tl, getattr(torch, name)) for name in names})
     return getattr(module, kernel.name)
 
 
-def elementwise(tl, function, x):
-    data = function(torch.from_numpy(np.array(x.handle.data))).numpy()
+def elementwise(tl, function, x, *others):
+    data = function(*(torch.from_numpy(np.array(operand.handle.data)) for operand in (x, *others))).numpy()
     return tl.tensor(type(x.handle)(data, x.handle.dtype), x.type)
 
 

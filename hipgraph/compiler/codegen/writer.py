@@ -12,9 +12,9 @@ from hipgraph.plugin import DataType
 
 INDEX = "@"  # stands for the index type until the kernel's largest index is known
 
-_FUNCTIONS = ("ceil", "erf", "exp", "exp2", "expm1", "floor", "log", "log1p", "rsqrt", "sin", "sqrt", "tan", "tanh")
 OPERATIONS = {
-    **{name: name + "({0})" for name in _FUNCTIONS},
+    **{name: name + operands for name, operands in ir.FUNCTIONS.items()},
+    **{name: name + "({0})" for name in ("erf", "exp2", "rsqrt", "sqrt")},
     "abs": "fabs({0})",
     "fma": "fma({0}, {1}, {2})",
     "add": "{0} + {1}",

@@ -17,7 +17,7 @@ from hipgraph.compiler.ir.algebra import (
     substitute,
     to_bits,
 )
-from hipgraph.compiler.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Type, const, node, postorder, var
+from hipgraph.compiler.ir.expr import FALSE, FUNCTIONS, ONE, TRUE, ZERO, Expr, Type, const, node, postorder, var
 from hipgraph.compiler.ir.index import (
     alignment,
     ceildiv,
@@ -55,6 +55,7 @@ __all__ = [
     "COMPENSATED_SUM",
     "FALSE",
     "FIRST_MAX",
+    "FUNCTIONS",
     "MAX",
     "MIN",
     "MOMENTS",

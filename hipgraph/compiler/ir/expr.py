@@ -145,6 +145,12 @@ class Expr:
 
 
 Operand = Expr | bool | int | float
+# Operations on floats that C, NumPy and Triton's libdevice all know by these names.
+_UNARY = (
+    *("acos", "acosh", "asin", "asinh", "atan", "atanh", "ceil", "cos", "cosh", "exp", "expm1", "floor", "log"),
+    *("log1p", "sin", "sinh", "tan", "tanh"),
+)
+FUNCTIONS = dict.fromkeys(_UNARY, "({0})") | dict.fromkeys(("fmod", "pow"), "({0}, {1})")
 UNBOUNDED = (-(2**63), 2**63 - 1)
 _interned: WeakValueDictionary[Any, Expr] = WeakValueDictionary()
 

@@ -120,6 +120,12 @@ def less(a: Expr, b: Expr) -> Expr:
     if difference.hi < 0 or difference.lo >= 0:
         return TRUE if difference.hi < 0 else FALSE
     coefficients, constant = terms(difference)
+    if len(coefficients) > 1:  # a lane's place in its vector may not matter, and then the lanes share one mask
+        low = min(coefficients, key=lambda term: abs(coefficients[term]))
+        unit = math.gcd(*(c for term, c in coefficients.items() if term is not low))
+        least, most = ((constant + coefficients[low] * end) // unit for end in (low.lo, low.hi))
+        if least == most:
+            return less(weighted_sum(((t, c // unit) for t, c in coefficients.items() if t is not low), least), ZERO)
     left = weighted_sum((t, c) for t, c in coefficients.items() if c > 0)
     right = weighted_sum(((t, -c) for t, c in coefficients.items() if c < 0), -constant)
     return node("lt", Type.BOOL, (left, right))

@@ -11,6 +11,7 @@ from hipgraph.compiler.lowering import (
     pointwise,
     quantization,
     reduction,
+    regions,
     resample,
 )
 from hipgraph.compiler.lowering.context import RULES, Lowering
@@ -29,6 +30,7 @@ __all__ = [
     "pointwise",
     "quantization",
     "reduction",
+    "regions",
     "resample",
 ]
 

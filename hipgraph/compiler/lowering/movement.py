@@ -12,10 +12,10 @@ from hipgraph.compiler.lowering.context import Lowering, axes, checked_index, lo
 def reshape(at: Lowering, op: ops.Reshape) -> None:
     position = axes("a", at.dims("y"))
     source = _same_element(position, at.dims("y"), at.dims("x"))
-    _view(at, position, source, range(len(position)))
+    view(at, position, source, range(len(position)))
 
 
-def _view(at: Lowering, position: list[Expr], source: list[Expr], order: Sequence[int]) -> None:
+def view(at: Lowering, position: list[Expr], source: list[Expr], order: Sequence[int]) -> None:
     at.emit(position, at.store("y", position, at.stored("x", source), order=order))
     if codes := at.codes.get(at.tensor("x")):
         at.keep_codes("y", codes.at(source)._replace(position=position))
@@ -33,15 +33,27 @@ def _same_element(position: list[Expr], dims: tuple[Expr, ...], source: tuple[Ex
 def transpose(at: Lowering, op: ops.Transpose) -> None:
     position = axes("a", at.dims("y"))
     source = [position[op.permutation.index(axis)] for axis in range(len(position))]
-    _view(at, position, source, [op.permutation.index(axis) for axis in at.buffer("x").order])
+    view(at, position, source, [op.permutation.index(axis) for axis in at.buffer("x").order])
 
 
 @lowers(ops.Gather)
 def gather(at: Lowering, op: ops.Gather) -> None:
-    position, extent = axes("a", at.dims("y")), at.dims("x")[op.axis]
+    position = axes("a", at.dims("y"))
     end = op.axis + len(at.dims("index"))
     index = at.stored("index", position[op.axis : end])
+    value = _picked(at, position[: op.axis], index, position[end:])
+    at.emit(position, at.store("y", position, value, order=range(len(position))))
+
+
+@lowers(ops.TakeAlongAxis)
+def take_along_axis(at: Lowering, op: ops.TakeAlongAxis) -> None:
+    position = axes("a", at.dims("y"))
+    value = _picked(at, position[: op.axis], at.stored("index", position), position[op.axis + 1 :])
+    at.emit(position, at.store("y", position, value))
+
+
+def _picked(at: Lowering, before: list[Expr], index: Expr, after: list[Expr]) -> Expr:
+    extent = at.dims("x")[len(before)]
     index = ir.cast(index, Type.I64) if extent.hi >= 2**31 else index
     row, is_valid = checked_index(ir.select(index < 0, index + ir.cast(extent, index.type), index), extent)
-    value = at.stored("x", [*position[: op.axis], row, *position[end:]], is_valid)
-    at.emit(position, at.store("y", position, value, order=range(len(position))))
+    return at.stored("x", [*before, row, *after], is_valid)

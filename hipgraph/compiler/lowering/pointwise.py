@@ -141,3 +141,24 @@ def pointwise(at: Lowering, op: ops.Pointwise) -> None:
     else:
         value = _with_settings(op, values[0], values[-1])
     at.emit(position, at.store("out_0", position, value, rounds=op.mode is Mode.IDENTITY))
+
+
+@lowers(ops.Math)
+def function(at: Lowering, op: ops.Math) -> None:
+    dims, chosen = at.dims("y"), op.chosen
+    position = axes("a", dims)
+    stored = [at.stored(port, broadcast(position, dims, at.dims(port))) for port in op.inputs[: chosen.arity]]
+    whole = Type.I64 if any(value.type is Type.I64 for value in stored) else Type.I32
+    x, *rest = (ir.cast(value, whole if chosen.is_bitwise else at.type) for value in stored)
+    if chosen.is_bitwise:
+        both, either = apply("bitand", x, *rest), apply("xor", x, *rest)
+        value = {"BITWISE_AND": both, "BITWISE_XOR": either, "BITWISE_OR": both + either}[chosen.name]
+    elif chosen is ops.Function.FMOD and not x.type.is_float:
+        value = select(rest[0].equals(0), 0, x - _divide(x, rest[0]) * rest[0])
+    elif chosen is ops.Function.POW and rest[0].is_const and rest[0].attr in (1, 2, 3, 4):
+        value = math.prod([x] * (int(rest[0].attr) - 1), start=x)
+    elif chosen is ops.Function.POW and rest[0] is ir.const(0.5, x.type):
+        value = select(x.equals(-math.inf), math.inf, apply("abs", apply("sqrt", x)))
+    else:
+        value = apply(chosen.name.lower(), x, *rest)
+    at.emit(position, at.store("y", position, value))

@@ -16,9 +16,9 @@ from hipgraph.plugin import HOST, raw_bytes
 MAX_GROWTH = 4  # a broadcast is cheaper to redo than to store
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{
-        name: getattr(np, name) for name in ("abs", "add", "ceil", "exp", "exp2", "floor", "log", "mod", "sqrt", "tanh")
-    },
+    **{name: getattr(np, name) for name in (*ir.FUNCTIONS, "abs", "add", "exp2", "mod", "sqrt")},
+    "bitand": np.bitwise_and,
+    "xor": np.bitwise_xor,
     "and": np.logical_and,
     "bounded": lambda x: x,
     "cast": lambda x: x,

@@ -217,3 +217,18 @@ def constants_only(g: Case) -> None:
     folded = g.out(g.tanh(a * b))
     g.out(folded + g.draw((6, 10)))
     g.out(g.identity(a))
+
+
+@cases(FLOATS[::3])
+def functions(g: Case, dtype: str) -> None:
+    """Some arguments lie outside each one's domain."""
+    x, y = (g.sprinkled((5, 67), [np.nan, np.inf, -np.inf, 0, -0.0, 1, -1, 2, 1e-20], dtype, share=0.2) for _ in "xy")
+    for name in ("acos", "acosh", "asin", "asinh", "atan", "atanh", "cos", "cosh", "expm1", "log1p", "sinh"):
+        g.out(getattr(g, name)(x))
+    g.outs([g.pow(x, y), g.pow(x, 3), g.pow(x, 0.5), g.pow(2, x), g.fmod(x, y)])
+
+
+@cases(["int8", "int64"])
+def integer_functions(g: Case, dtype: str) -> None:
+    x, y = g.draw((5, 67), dtype), g.whole((67,), -9, 9, dtype)
+    g.outs([g.bitwise_and(x, y), g.bitwise_or(x, y), g.bitwise_xor(x, -1), g.fmod(x, y)])

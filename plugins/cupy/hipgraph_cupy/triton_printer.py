@@ -9,11 +9,12 @@ from hipgraph.compiler import ir
 from hipgraph.compiler.ir import Buffer, Expr, Store, Type
 from hipgraph.plugin import DataType
 
-_LIBDEVICE = ("ceil", "erf", "exp", "expm1", "floor", "log", "log1p", "rsqrt", "sin", "tan", "tanh")
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "//", "floordiv": "//", "mod": "%", "product": "*"}
 _INFIX |= {"lt": "<", "le": "<=", "eq": "==", "and": "&", "or": "|", "bitand": "&", "xor": "^", "shr": ">>"}
 _OPERATIONS = {
-    **{name: f"libdevice.{name}({{0}})" for name in _LIBDEVICE},
+    **{name: f"libdevice.{name}{operands}" for name, operands in ir.FUNCTIONS.items()},
+    "erf": "libdevice.erf({0})",
+    "rsqrt": "libdevice.rsqrt({0})",
     "abs": "tl.abs({0})",
     "exp2": "tl.exp2({0})",
     "from_bits": "{0}.to(tl.float32, bitcast=True)",

@@ -63,7 +63,7 @@ _TANH = f"""float{{n}} tanh_float{{n}}(float{{n}} x) {{
   return copysign(select(near, 1 - 2 / (exp(size + size) + 1), size > 0.6f), x);
 }}"""
 
-# In PoCL 3.1, one huge argument of a vector sin or tan corrupts the small ones in the other lanes.
+# In PoCL 3.1, one huge argument of a vector cos, sin or tan corrupts the small ones in the other lanes.
 _BY_SIZE = """TYPE{n} NAME_TYPE{n}(TYPE{n} x) {
 #if {n} + 0
   if (any(fabs(x) > 100)) {
@@ -74,13 +74,21 @@ _BY_SIZE = """TYPE{n} NAME_TYPE{n}(TYPE{n} x) {
   return NAME(x);
 }"""
 
+# Its vector pow and fmod of doubles are wrong altogether.
+_BY_LANE = """double{n} NAME_double{n}(double{n} x, double{n} y) {
+  union { double{n} all; double lanes[{n} + 0 ? {n} + 0 : 1]; } a = {x}, b = {y};
+  _Pragma("nounroll") for (int l = 0; l < sizeof(x) / 8; ++l) a.lanes[l] = NAME(a.lanes[l], b.lanes[l]);
+  return a.all;
+}"""
+
 ON_CPUS = {
+    **{f"{name}_double": _BY_LANE.replace("NAME", name) for name in ("fmod", "pow")},
     "byte_dot": "#define HAS_VNNI\n" * has_vnni() + _PAIR_DOTS + BYTE_DOT,
     "erf_float": _ERF,
     "tanh_float": _TANH,
     **{
         f"{name}_{type}": _BY_SIZE.replace("NAME", name).replace("TYPE", type)
-        for name in ("sin", "tan")
+        for name in ("cos", "sin", "tan")
         for type in ("float", "double")
     },
 }
