@@ -8,6 +8,7 @@ from hipgraph.graph.quantization import Quantization
 from hipgraph.graph.tensor import Tensor
 from hipgraph.runtime.discovery import engines
 from hipgraph.runtime.plan import Plan
+from hipgraph.tracing import jit
 
 __all__ = [
     "DataType",
@@ -22,5 +23,6 @@ __all__ = [
     "Tensor",
     "engine_id",
     "engines",
+    "jit",
     "load",
 ]

@@ -3,19 +3,21 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from copy import copy
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from hipgraph import drawing, formats
-from hipgraph.errors import InvalidGraphError
+from hipgraph.errors import InvalidGraphError, NotSupportedError
 from hipgraph.graph.quantization import Quantization
 from hipgraph.graph.tensor import Tensor
 from hipgraph.ops import GraphBuilder
 from hipgraph.plugin import GraphView, KnobValue
 from hipgraph.runtime import arrays
 from hipgraph.runtime.autotune import tuned
-from hipgraph.runtime.discovery import vendor_op
+from hipgraph.runtime.discovery import engines, vendor_op
 from hipgraph.runtime.knobs import warn_about, with_settings
 from hipgraph.runtime.plan import Plan
 from hipgraph.runtime.selection import select
@@ -74,7 +76,9 @@ class Graph(GraphBuilder):
         example_device = next((home for home in homes if home != "cpu"), homes[0] if homes else None)
         assignment = select(view, engine, device, self.preferred_engine, example_device)
         warn_about(view.knobs, [candidate.engine for tier in assignment.tiers for candidate in tier])
-        return Plan(self, view, tuned(view, assignment) if autotune else assignment)
+        named = device if isinstance(device, str) else None
+        rebuild = partial(_rebuilt, self.copy(), copy(engine), named, knobs and dict(knobs), autotune)
+        return Plan(self, view, tuned(view, assignment) if autotune else assignment, rebuild)
 
     def _repr_svg_(self) -> str:
         """A picture, which notebooks show. An invalid graph is drawn with what can be inferred."""
@@ -94,6 +98,20 @@ class Graph(GraphBuilder):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes JSON if `path` ends in .json, else binary, with any constants in a safetensors file beside it."""
         formats.save(self, path)
+
+
+def _rebuilt(graph: Graph, engine: Any, device: str | None, knobs: Any, autotune: bool) -> Plan:
+    """A plan in another process. A device that it lacks is chosen anew."""
+    known = {found.id for status in engines() for found in status.devices}
+    graph = graph.copy()
+    for tensor in graph.tensors:
+        tensor.example_device = tensor.example_device if tensor.example_device in known else None
+    if device is not None and device not in known:
+        try:
+            return graph.build(engine, device, knobs, autotune)  # it may be a name
+        except NotSupportedError:
+            device = None
+    return graph.build(engine, device, knobs, autotune)
 
 
 def load(source: str | os.PathLike[str] | bytes) -> Graph:

@@ -78,7 +78,7 @@ def read(contents: bytes, graph: GraphStructure, marker: str) -> None:
     if _marker_name(arrays) != marker:
         raise FormatError("its values are not those that the graph was saved with")
     for tensor, array in arrays.items():
-        tensor.data = _laid_out(array, tensor.stride)
+        tensor.data = layout.frozen(array, tensor.stride)
 
 
 def _marker_name(arrays: Arrays) -> str:
@@ -87,11 +87,3 @@ def _marker_name(arrays: Arrays) -> str:
         digest.update(f"{tensor.uid} {type_of(tensor).value} {','.join(map(str, tensor.dim))}\n".encode())
         digest.update(arrays[tensor].reshape(-1).view(np.uint8).data)
     return f"{_MARKER_PREFIX}sha256:{digest.hexdigest()}"
-
-
-def _laid_out(array: NDArray[Any], stride: Sequence[int]) -> NDArray[Any]:
-    """`array`, read-only and dense in the axis order of `stride`."""
-    order = layout.axis_order(stride) if len(stride) == array.ndim else range(array.ndim)
-    result = np.ascontiguousarray(array.transpose(order)).transpose(np.argsort(order))
-    result.flags.writeable = False
-    return result

@@ -1,7 +1,10 @@
 """Strides: inferring, measuring and comparing them. Strides count elements."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 Dims = tuple[int, ...]
 
@@ -75,3 +78,12 @@ def same_strides(dim: Dims, first: Dims, second: Dims) -> bool:
 def is_dense(shape: Shape) -> bool:
     """Whether the elements fill their span, in rising order along every axis."""
     return same_strides(shape.dim, shape.stride, like(shape, shape.dim).stride)
+
+
+def frozen(array: NDArray[Any], stride: Sequence[int]) -> NDArray[Any]:
+    """`array`, read-only, aligned and dense in the axis order of `stride`."""
+    order = axis_order(stride) if len(stride) == array.ndim else range(array.ndim)
+    dense = np.ascontiguousarray(array.transpose(order))
+    result = (dense.copy() if dense.ctypes.data % 16 else dense).transpose(np.argsort(order))
+    result.flags.writeable = False
+    return result

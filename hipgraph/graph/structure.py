@@ -11,7 +11,7 @@ from uuid import UUID
 import numpy as np
 
 from hipgraph.errors import InvalidGraphError
-from hipgraph.graph import validation
+from hipgraph.graph import layout, validation
 from hipgraph.graph.data_type import DataType
 from hipgraph.graph.engine_id import parse_engine_id
 from hipgraph.graph.node import Node, Op, not_set
@@ -238,18 +238,36 @@ class GraphStructure:
     def copy(self) -> Self:
         """An independent graph with the same contents. Constants are read-only, and so are shared."""
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        twins = {
-            t: replace(t, graph=twin, declared=replace(t.declared), inferred=replace(t.inferred), consumers=[])
-            for t in self.tensors
-        }
-        for tensor in twins.values():
-            tensor.ragged_offset = tensor.ragged_offset and twins[tensor.ragged_offset]
-        twin.tensors, twin.nodes = list(twins.values()), []
-        for node in self.nodes:
-            inputs, outputs = ({p: twins[t] for p, t in side.items()} for side in (node.inputs, node.outputs))
-            twin.attach(replace(node, inputs=inputs, outputs=outputs))
+        twin.__setstate__(self.__getstate__())
         return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Links become numbers, or else pickling would recurse as deep as the graph is."""
+        numbers = {tensor: number for number, tensor in enumerate(self.tensors)}
+
+        def fields(t: Tensor) -> dict[str, Any]:
+            kept = {name: value for name, value in vars(t).items() if name not in ("graph", "producer", "consumers")}
+            ragged = numbers[t.ragged_offset] if t.ragged_offset else None
+            return kept | {"declared": replace(t.declared), "inferred": replace(t.inferred), "ragged_offset": ragged}
+
+        nodes = [
+            (
+                replace(node, inputs={}, outputs={}),
+                *({p: numbers[t] for p, t in side.items()} for side in (node.inputs, node.outputs)),
+            )
+            for node in self.nodes
+        ]
+        return vars(self) | {"tensors": [fields(tensor) for tensor in self.tensors], "nodes": nodes}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, nodes=[], tensors=[Tensor(self, **fields) for fields in state["tensors"]])
+        for tensor, fields in zip(self.tensors, state["tensors"], strict=True):
+            tensor.ragged_offset = None if fields["ragged_offset"] is None else self.tensors[fields["ragged_offset"]]
+            if tensor.data is not None:  # pickle may have changed its layout, and made it writable
+                tensor.data = layout.frozen(tensor.data, tensor.stride)
+        for node, *sides in state["nodes"]:
+            node.inputs, node.outputs = ({port: self.tensors[n] for port, n in side.items()} for side in sides)
+            self.attach(node)
 
 
 def _optional_type(data_type: Any) -> DataType | None:

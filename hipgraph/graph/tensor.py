@@ -76,6 +76,10 @@ class Tensor:
 
     __array_ufunc__ = None  # makes NumPy scalars defer to the reflected operators
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It travels as a place in its graph."""
+        return _tensor_at, (self.graph, self.graph.tensors.index(self))
+
     @property
     def dim(self) -> Dims:
         return self.declared.dim or self.inferred.dim
@@ -201,3 +205,7 @@ class Tensor:
     def __matmul__(self, other: Tensor) -> Tensor:
         result: Tensor = self.graph.matmul(self, other)
         return result
+
+
+def _tensor_at(graph: Any, place: int) -> Any:
+    return graph.tensors[place]

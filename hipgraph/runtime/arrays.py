@@ -129,6 +129,15 @@ def native(array: Any, stream: Stream = None) -> tuple[ArrayKind, Any]:
     raise bad_argument(f"no installed provider takes arrays on {device}")
 
 
+def is_array(value: object) -> bool:
+    """Whether it is meant as one. NumPy's scalars are numbers."""
+    if type(value) in _kind_by_type or hasattr(value, "__dlpack_device__"):
+        return not isinstance(value, np.generic | type)
+    return not isinstance(value, int | float | str | None) and any(
+        kind.claims(value) for kind in registry().array_kinds
+    )
+
+
 def in_kind_of(model: Any, result: Any) -> Any:
     """A native result in the library of `model`, an array that came in through DLPack."""
     if not hasattr(model, "__array_namespace__"):

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from hipgraph.graph import layout
 from hipgraph.graph.layout import Shape
 from hipgraph.plugin import SMALL_TYPES, ArrayForm, ArrayKind, DataType, Memory, Stream, TensorInfo
-from hipgraph.runtime.arrays import bad_argument, decode, native
+from hipgraph.runtime.arrays import NUMPY, bad_argument, decode, native
 from hipgraph.runtime.discovery import describe_failure
 
 
@@ -23,9 +23,11 @@ class Bound(NamedTuple):
     memory: Memory
 
 
-def bind_array(tensor: TensorInfo, value: Any, stream: Stream) -> Bound:
+def bind_array(tensor: TensorInfo, value: Any, stream: Stream, is_read_once: bool = False) -> Bound:
     try:
         kind, array = native(_scalar_array(tensor, value) if tensor.is_runtime_scalar else value, stream)
+        if is_read_once and kind is NUMPY and not array.flags.aligned:  # as when it lies inside a network message
+            array = array.copy("K")
         return Bound(kind, array, *kind.inspect(array))
     except Exception as error:
         raise bad_argument(f"tensor {tensor}: {describe_failure(error)}") from error

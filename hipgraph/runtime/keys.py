@@ -27,6 +27,10 @@ class Directory:
             for label in (tensor, tensor.uid, tensor.name):
                 self._by_label.setdefault(label, []).append(slot)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The graph's own tensors stay behind."""
+        return Directory, (self.role, self.tensors, ())
+
     def slot(self, key: Key) -> int:
         slots = None
         if isinstance(key, _LABELS):

@@ -1,5 +1,6 @@
 """A built graph, and the three ways to call it."""
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -24,7 +25,11 @@ from hipgraph.runtime.variants import Variants
 class Plan:
     """Immutable, and safe to share between threads and streams. `Graph.build` makes one."""
 
-    def __init__(self, graph: GraphStructure, view: GraphView, assignment: Assignment) -> None:
+    def __init__(
+        self, graph: GraphStructure, view: GraphView, assignment: Assignment, rebuild: Callable[[], "Plan"]
+    ) -> None:
+        """`rebuild` is what is pickled."""
+        self._rebuild = rebuild
         originals, count = [*graph.inputs, *graph.outputs], len(graph.inputs)
         uids = [tensor.uid for tensor in originals if tensor.uid is not None]
         tensors = [view.tensors[uid] for uid in uids]
@@ -36,6 +41,9 @@ class Plan:
         self._variants = Variants(graph, view, assignment, uids)
         self._router = Router(self._variants, self._all, count, self._model)
         self._captured: set[Schedule] = set()  # kept for good, since the caller may replay their work at any time
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.call, (self._rebuild,)
 
     @property
     def inputs(self) -> Sequence[TensorInfo]:
@@ -80,7 +88,17 @@ class Plan:
         else:
             values = self._inputs.arrange(given, named)
         handle = None if stream is None else self._stream(stream)
-        arrays = [bind_array(t, value, handle) for t, value in zip(self._inputs.tensors, values, strict=True)]
+        arrays = [bind_array(t, value, handle, True) for t, value in zip(self._inputs.tensors, values, strict=True)]
+        return Results(self._outputs, self.run(values, arrays, handle, overrides))
+
+    def check(self, arrays: Sequence[Bound]) -> None:
+        """Raises as a call with these inputs would."""
+        self._router.route(arrays, None)
+
+    def run(
+        self, values: Sequence[Any], arrays: list[Bound], handle: Stream = None, overrides: Overrides | None = None
+    ) -> list[Any]:
+        """A call whose inputs are already in order and bound. It is for the core's own use."""
         route = self._router.route(arrays, overrides)
         kind, like = (NUMPY, None) if self._model is None else arrays[self._model][:2]
         results = []
@@ -95,7 +113,7 @@ class Plan:
             if handle is not None:  # DLPack hands results over on the current stream, not on this one
                 route.schedule.device.synchronize(handle)
             results = [in_kind_of(values[self._model], result) for result in results]
-        return Results(self._outputs, results)
+        return results
 
     def execute(
         self,
