@@ -1,0 +1,70 @@
+"""One hipgraph graph while it is being filled, and its border with PyTorch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from hipgraph.api import Graph
+from hipgraph.graph.data_type import STANDARD_TYPES
+from hipgraph.graph.tensor import Tensor
+from hipgraph.torch.forms import Form
+from hipgraph.torch.launch import Launch
+from hipgraph.torch.options import Options
+
+# Not the float8 types: PyTorch's conversions overflow to NaN where hipgraph's saturate.
+TYPES = {getattr(torch, data_type.numpy.name): data_type for data_type in STANDARD_TYPES}
+
+
+@dataclass(frozen=True)
+class Value:
+    form: Form
+    tensor: Tensor | None  # None if it has no elements, no meaning, or a type or device that a plan cannot hold
+
+
+class Segment:
+    def __init__(self, device: torch.device, options: Options) -> None:
+        self.graph, self.device, self._options = Graph("torch"), device, options
+        self._sources: dict[Tensor, tuple[Any, Form]] = {}
+
+    def read(self, form: Form, source: Any, constant: torch.Tensor | None = None) -> Tensor | None:
+        """A tensor for a value from outside. `build` hands `source` back if the plan needs it."""
+        is_host_scalar = form.device != self.device and form.device.type == "cpu" and not form.shape
+        if form.is_empty or form.dtype not in TYPES or (form.device != self.device and not is_host_scalar):
+            return None
+        if constant is not None:
+            return self.graph.constant(constant.detach())
+        tensor = self.graph.tensor(form.dim, form.stride, TYPES[form.dtype], name=str(source))
+        self._sources[tensor] = source, form
+        if is_host_scalar:  # by value, since a copy could not be captured
+            return self.graph.cast(tensor.set_as_runtime_parameter(), TYPES[form.dtype])
+        return tensor
+
+    def build(self, results: Sequence[Value]) -> tuple[Launch, list[Any]]:
+        """The call that computes `results`, and the sources of its arguments."""
+        outputs = {self._output(value.tensor, value.form): value.form for value in results if value.tensor}
+        self._prune(list(outputs))
+        inputs = {tensor: self._sources[tensor] for tensor in self.graph.inputs}
+        family = "rocm" if torch.version.hip and self.device.type == "cuda" else self.device.type
+        device = family if family == "cpu" else f"{family}:{self.device.index}"
+        plan = self.graph.build(self._options.engine, device, autotune=self._options.autotune)
+        forms = {tensor: form for tensor, (_, form) in inputs.items()}
+        return Launch(plan, forms, outputs), [source for source, _ in inputs.values()]
+
+    def _output(self, tensor: Tensor, form: Form) -> Tensor:
+        if not tensor.is_virtual:  # an input, or another result: PyTorch expects memory of its own
+            tensor = self.graph.identity(tensor)
+        return tensor.set_stride(form.stride).set_output()
+
+    def _prune(self, outputs: list[Tensor]) -> None:
+        """Drops what abandoned translations and unread results left, so that no call passes inputs for it."""
+        live, nodes = set(outputs), set()
+        for node in reversed(self.graph.nodes):
+            if not live.isdisjoint(node.outputs.values()):
+                nodes.add(node)
+                live.update(node.inputs.values(), node.outputs.values())
+        self.graph.nodes = [node for node in self.graph.nodes if node in nodes]
+        self.graph.tensors = [tensor for tensor in self.graph.tensors if tensor in live]
+        for tensor in self.graph.tensors:
+            tensor.consumers = [node for node in tensor.consumers if node in nodes]
