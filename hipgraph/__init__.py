@@ -1,5 +1,8 @@
 """hipgraph: an engine for deep-learning graphs, with pluggable providers."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from hipgraph.api import Graph, load
 from hipgraph.errors import ExecutionError, FormatError, HipgraphError, InvalidGraphError, NotSupportedError
 from hipgraph.graph.data_type import DataType
@@ -26,3 +29,12 @@ __all__ = [
     "jit",
     "load",
 ]
+
+if TYPE_CHECKING:
+    from hipgraph import onnx as onnx
+else:
+
+    def __getattr__(name):
+        if name == "onnx":  # imported on first use, since it needs an extra
+            return import_module("hipgraph.onnx")
+        raise AttributeError(f"module 'hipgraph' has no attribute {name!r}")

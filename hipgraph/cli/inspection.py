@@ -6,8 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 import hipgraph.runtime.discovery
-from hipgraph.api import load
 from hipgraph.cli.array_files import reported
+from hipgraph.cli.graph_files import load
 from hipgraph.cli.terminal import say
 from hipgraph.graph.tensor import Tensor
 from hipgraph.plugin import Knob
@@ -42,7 +42,7 @@ def engines(args: Namespace) -> None:
 
 def describe(args: Namespace) -> None:
     """Print hipDNN's one-line description of a graph, then its inputs and outputs as the file has them."""
-    graph = load(args.file)
+    graph = load(args)
     say(graph.describe())
     for role, tensors in (("input ", graph.inputs), ("output", graph.outputs)):
         for tensor in tensors:
@@ -51,17 +51,17 @@ def describe(args: Namespace) -> None:
 
 def validate(args: Namespace) -> None:
     """Check a graph against the rules of its ops."""
-    say(f"valid: {load(args.file).validate().describe()}")
+    say(f"valid: {load(args).validate().describe()}")
 
 
 def convert(args: Namespace) -> None:
     """Rewrite a graph as JSON or as binary."""
-    load(args.file).save(args.target)
+    load(args).save(args.target)
 
 
 def draw(args: Namespace) -> None:
     """Draw a graph as SVG. With an engine or a device, build it and show its fused groups."""
-    graph = load(args.file)
+    graph = load(args)
     picture = (graph.build(args.engine, args.device) if args.engine or args.device else graph)._repr_svg_()
     with reported("write", args.target):
         Path(args.target).write_text(picture, "utf-8")

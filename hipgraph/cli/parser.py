@@ -17,7 +17,7 @@ class _Parser(argparse.ArgumentParser):
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     """The options, with the function that carries them out as `command`."""
-    parser = _Parser("hipgraph", description="Inspects, converts, draws, runs and times hipDNN graphs.")
+    parser = _Parser("hipgraph", description="Inspects, converts, draws, runs and times hipDNN graphs and ONNX models.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add(function: Callable[[argparse.Namespace], int | None], source: str | None = "FILE") -> _Parser:
@@ -25,7 +25,15 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         command = commands.add_parser(name, help=function.__doc__, description=function.__doc__)
         command.set_defaults(command=function)
         if source:
-            command.add_argument("file", metavar=source, help="a hipDNN graph, JSON or binary")
+            command.add_argument("file", metavar=source, help="a hipDNN graph, JSON or binary, or a .onnx model")
+            command.add_argument(
+                "--dim",
+                metavar="NAME=SIZE",
+                type=_dim,
+                action="append",
+                default=[],
+                help="fix a symbolic dim of an ONNX model, as batch=8, or an input's shape, as image=8,3,224,224",
+            )
         return command
 
     add(inspection.engines, None).add_argument("--json", action="store_true", help="print them as JSON")
@@ -99,6 +107,13 @@ def _pair(left: str, right: str) -> Callable[[str], tuple[str, str]]:
         return key, value
 
     return pair
+
+
+def _dim(text: str) -> tuple[str, int | list[int]]:
+    name, _, value = text.rpartition("=")
+    if not (name and all(size.isdecimal() for size in value.split(","))):
+        raise argparse.ArgumentTypeError(f"expected a name, '=' and a size, or sizes with commas, got {text!r}")
+    return name, list(map(int, value.split(","))) if "," in value else int(value)
 
 
 def _at_least(least: int) -> Callable[[str], int]:

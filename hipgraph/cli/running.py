@@ -8,8 +8,9 @@ from functools import partial
 
 import numpy as np
 
-from hipgraph.api import Graph, load
+from hipgraph.api import Graph
 from hipgraph.cli.array_files import Array, Tensors
+from hipgraph.cli.graph_files import load
 from hipgraph.cli.terminal import say
 from hipgraph.errors import FormatError, HipgraphError
 from hipgraph.plugin import KnobValue
@@ -25,7 +26,7 @@ _ROUNDS, _ROUND_SECONDS = 7, 0.05
 
 def run(args: Namespace) -> int:
     """Run a graph, on seeded random inputs unless others are given, and optionally check its results."""
-    graph = load(args.file)
+    graph = load(args)
     build = partial(Graph.build, engine=args.engine, device=args.device, knobs=_knobs(args))
     build_other = partial(Graph.build, engine=args.against)
     plan, other = build(graph), build_other(graph) if args.against else None
@@ -59,7 +60,7 @@ def run(args: Namespace) -> int:
 
 def bench(args: Namespace) -> None:
     """Time a graph's build, and a bound call whose arrays stay on the device."""
-    graph = load(args.file)
+    graph = load(args)
     knobs, start = _knobs(args), time.perf_counter()
     plan = graph.build(args.engine, args.device, knobs)
     build_seconds = time.perf_counter() - start

@@ -1,7 +1,7 @@
 """Resizing, composed of gathers and weights that are worked out for one axis at a time."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any, Unpack
@@ -20,14 +20,14 @@ from hipgraph.ops.reduction import ReductionBuilder
 Array = NDArray[Any]
 
 _RADII = {"nearest": 0, "linear": 1, "cubic": 2}
-_ROUNDINGS = {
+NEAREST_MODES: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),
     "round_prefer_ceil": lambda at: np.floor(at + 0.5),
     "floor": np.floor,
     "ceil": np.ceil,
 }
-_CROP = "tf_crop_and_resize"
-_COORDINATES = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", _CROP)
+CROP = "tf_crop_and_resize"
+COORDINATE_MODES = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", CROP)
 _UNROLLED = 4  # up to this many taps are added one by one, which fuses better than a reduction
 
 
@@ -41,11 +41,11 @@ class _Axis:
     def sources(self, mode: str) -> Array:
         """Where each cell of the result lies in x. Dividing last keeps whole and half positions exact."""
         cell, last = np.arange(self.count, dtype=np.float64), self.size - 1
-        if mode in ("align_corners", _CROP):
+        if mode in ("align_corners", CROP):
             start, end = self.roi
-            if self.length == 1:
-                return cell + (0.5 * (start + end) * last if mode == _CROP else 0)
-            return start * last + cell * (end - start) * last / (self.length - 1)
+            if self.count == 1:
+                return cell + (0.5 * (start + end) * last if mode == CROP else 0)
+            return start * last + cell * (end - start) * last / (self.count - 1)
         if mode == "asymmetric" or (mode == "pytorch_half_pixel" and self.count == 1):
             return cell * self.size / self.length
         shift = (self.length - self.count) / 2 if mode == "half_pixel_symmetric" else 0
@@ -91,10 +91,10 @@ class ResizeBuilder(CompositionBuilder, PointwiseBuilder, ReductionBuilder):
             if self.is_override_shape_enabled:
                 raise InvalidGraphError("its weights are for one shape, so it cannot follow override shapes")
             _check_choice("mode", mode, _RADII)
-            _check_choice("coordinate_mode", coordinate_mode, _COORDINATES)
-            _check_choice("nearest_mode", nearest_mode, _ROUNDINGS)
-            if roi is not None and coordinate_mode != _CROP:
-                raise InvalidGraphError(f"roi needs coordinate_mode={_CROP!r}")
+            _check_choice("coordinate_mode", coordinate_mode, COORDINATE_MODES)
+            _check_choice("nearest_mode", nearest_mode, NEAREST_MODES)
+            if roi is not None and coordinate_mode != CROP:
+                raise InvalidGraphError(f"roi needs coordinate_mode={CROP!r}")
             a, y = number("cubic_coeff_a", cubic_coeff_a), x
             outside = np.zeros((1,) * len(x.dim), bool)
             for place, axis in enumerate(_axes(x.dim, integers("dim", dim), scale, roi)):
@@ -102,11 +102,11 @@ class ResizeBuilder(CompositionBuilder, PointwiseBuilder, ReductionBuilder):
                 if np.array_equal(at, np.arange(axis.size)) and not (antialias and axis.length < axis.size):
                     continue
                 if mode == "nearest":
-                    cells = _ROUNDINGS[nearest_mode](at).clip(0, axis.size - 1)
+                    cells = NEAREST_MODES[nearest_mode](at).clip(0, axis.size - 1)
                     y = self.gather(y, self._table(cells, DataType.INT32), place)
                 else:
                     y = self._blend(y, place, *axis.taps(at, mode, a, antialias, exclude_outside))
-                if coordinate_mode == _CROP:
+                if coordinate_mode == CROP:
                     outside = outside | _along((at < 0) | (at > axis.size - 1), place, len(x.dim))
             if outside.any():
                 y = self.binary_select(extrapolation_value, y, self._table(outside, DataType.BOOLEAN))
