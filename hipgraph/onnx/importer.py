@@ -47,7 +47,7 @@ class Importer:
 
     def outputs(self, inputs: Mapping[str, Value | None]) -> list[Value | None]:
         proto = self.model.proto
-        values = {name: replace(known(array), name=name) for name, array in self.model.weights.items()}
+        values = {name: known(array, name=name) for name, array in self.model.weights.items()}
         scope = Scope(schemas.opsets(proto.opset_import), {**values, **inputs})
         return self._walk(proto.graph.node, [info.name for info in proto.graph.output], scope)
 

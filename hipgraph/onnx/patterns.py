@@ -57,7 +57,7 @@ def fused(value: Value) -> Value:
         return value
     for rule in (_gelu, _layernorm, _affine, _log_softmax, _attention):
         for found in rule(value):
-            if found.shape == value.shape:  # else an operand broadcasts it
+            if (found.shape, found.dtype) == (value.shape, value.dtype):  # else an operand broadcasts or widens it
                 return found
     return value
 
@@ -113,7 +113,7 @@ def _attention(value: Value) -> Iterator[Value]:
 
 
 def _sdpa(q: Value, k: Value, v: Value, scale: float, bias: Value | None) -> Value:
-    *operands, mask = (x and views.reshape(x, (1,) * (4 - x.rank) + x.shape) for x in (q, k, v, bias))
+    *operands, mask = (x and views.raised(x, 4) for x in (q, k, v, bias))
     return call("sdpa", *operands, scale, bias=mask, shape=(*q.shape[:-1], v.shape[-1]), dtype=q.dtype)
 
 

@@ -23,8 +23,10 @@ class UnknownValueError(NotSupportedError):
     """An operand that decides a shape or a setting is known only when the graph runs."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.inputs = sorted(t.name for t in ancestors([tensor]) if not (t.producer or t.is_pass_by_value or _held(t)))
-        super().__init__(f"an operand must be constant, but depends on {', '.join(map(repr, self.inputs))}")
+        sources = (t for t in ancestors([tensor]) if not t.producer and t.data is None and t.value is None)
+        self.inputs = sorted(t.name for t in sources)
+        cause = ", ".join(map(repr, self.inputs)) or "a quantized weight"
+        super().__init__(f"an operand must be constant, but depends on {cause}")
 
 
 @dataclass(eq=False)
@@ -35,7 +37,7 @@ class Value:
     dtype: DType
     array: Array | None = None
     tensor: Tensor | None = None
-    origin: tuple[Any, ...] = ()  # the Graph method that made it, and then its arguments
+    origin: tuple[Any, ...] = ()  # the Graph method whose first result it is, and then its arguments
     name: str = ""
     derived: dict[str, Value] = field(default_factory=dict)  # values made from it, which its readers share
 
@@ -116,9 +118,9 @@ class Value:
 Operand = Value | int | float
 
 
-def known(array: Any, dtype: Any = None) -> Value:
+def known(array: Any, dtype: Any = None, name: str = "") -> Value:
     array = np.asarray(array, dtype)
-    return Value(array.shape, array.dtype, array)
+    return Value(array.shape, array.dtype, array, name=name)
 
 
 def symbolic(tensor: Tensor, shape: Dims | None = None, origin: tuple[Any, ...] = ()) -> Value:
@@ -142,8 +144,8 @@ def results(
             return list(map(lowered, argument))
         if not isinstance(argument, Value):
             return argument
-        if by_value and home and argument.array is not None and argument.size == 1 and argument.data_type:
-            return argument.array.reshape(())[()]
+        if by_value and home and argument.array is not None and argument.size == 1:
+            return argument.data_type.numpy.type(argument.array.flat[0])
         return (argument if home else known(argument.array)).on(graph)
 
     function: Callable[..., Any] = getattr(graph, method)
@@ -157,7 +159,7 @@ def results(
         tensors[0] = graph.reshape(tensors[0], shape or (1,))
     shapes = [tensors[0].dim if shape is None else shape, *(t.dim for t in tensors[1:])]
     if home:
-        return [symbolic(t, s, (method, *args)) for t, s in zip(tensors, shapes, strict=True)]
+        return [symbolic(tensors[0], shapes[0], (method, *args)), *map(symbolic, tensors[1:])]
     return [known(array.reshape(s)) for array, s in zip(_evaluated(graph, tensors), shapes, strict=True)]
 
 
@@ -196,10 +198,6 @@ def ancestors(tensors: Iterable[Tensor]) -> set[Tensor]:
             found.add(tensor)
             pending.extend(tensor.producer.inputs.values() if tensor.producer else ())
     return found
-
-
-def _held(tensor: Tensor) -> bool:
-    return tensor.data is not None
 
 
 def _flat(arguments: list[Any]) -> list[Any]:

@@ -39,10 +39,14 @@ def reshape(x: Value, shape: Iterable[int]) -> Value:
     if view.shape == x.shape:
         return x
     if x.is_known:
-        return known(view)
+        return known(view, name=x.name)
     if x.origin[:1] == ("reshape",):
         return reshape(x.origin[1], view.shape)
     return call("reshape", x, view.shape or (1,), shape=view.shape)
+
+
+def raised(x: Value, rank: int) -> Value:
+    return reshape(x, (1,) * (rank - x.rank) + x.shape)
 
 
 def along(x: Value, axis: int, rank: int) -> Value:
@@ -62,7 +66,7 @@ def transpose(x: Value, axes: Iterable[int]) -> Value:
         return x
     if x.origin[:1] == ("transpose",):
         return transpose(x.origin[1], [x.origin[2][axis] for axis in axes])
-    return known(view) if x.is_known else call("transpose", x, axes)
+    return known(view, name=x.name) if x.is_known else call("transpose", x, axes)
 
 
 def swapped(x: Value) -> Value:

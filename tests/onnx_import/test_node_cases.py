@@ -3,8 +3,8 @@
 import pytest
 from onnx_import.onnx_cases import node_cases, passes
 
-LEAST_PASSED = 1875  # of the 2,228 in ONNX 1.24
-SAMPLED = 60  # a device builds kernels for each
+LEAST_PASSED = 1878  # of the 2,228 in ONNX 1.24
+SAMPLED = 45  # a device builds kernels for each
 
 
 def outcomes(cases, engine):

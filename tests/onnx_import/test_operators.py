@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 from onnx_import.small_models import checked, model_of, normal, ops_of
 
+from hipgraph import compiler
+from hipgraph.plugin import GraphView
+
 RNG = np.random.default_rng(0)
 
 
@@ -88,8 +91,5 @@ def test_quantized_layers_reach_integer_kernels(engine, form):
         bs=scales / 16,
     )
     graph, _ = checked(model, {"x": RNG.integers(0, 256, (1, 8, 4, 4), np.uint8)}, engine, tolerance=0)
-    for node in graph.nodes:
-        if node.op.describe() in ("ConvFprop", "Matmul"):
-            makers = [tensor.producer for tensor in node.inputs.values()]
-            makers = [maker.inputs["x"].producer if maker.op.moves_data else maker for maker in makers]
-            assert [maker.op.describe() for maker in makers] == ["Dequantize"] * 2
+    stages = compiler.fused_stages(GraphView.of(graph), compiler.Target(False, 2, 64, has_byte_dot=True))
+    assert [total.type for stage in stages for total in stage.reductions] == [compiler.ir.Type.I32] * 2

@@ -59,6 +59,10 @@ def test_layernorm(tail, rest):
     assert ops(standardized() + tail) == ["LayerNorm", *rest]
 
 
+def test_a_statistic_is_not_taken_for_the_norm():
+    assert "Pointwise:MUL" in ops("u = Pow(s, zero) n, mean = LayerNormalization(x, u) y = Mul(mean, s)")
+
+
 @pytest.mark.parametrize("axes", [(1, 1), (1, 2)])
 def test_not_layernorm(axes):
     assert "LayerNorm" not in ops(standardized(*axes) + "y = Mul(n, s)")

@@ -26,6 +26,8 @@ def product(a: Value, b: Value, dtype: Any) -> Value:
     shape = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) + a.shape[-2:-1] + b.shape[1:][-1:]
     if not (a.size and b.size):
         return known(np.zeros(shape, dtype))
+    # The builder would match the ranks with a node, and folding that node would copy a weight.
+    left, right = (views.raised(x, max(left.rank, right.rank)) for x in (left, right))
     return call("matmul", left, right, shape=shape, dtype=dtype)
 
 

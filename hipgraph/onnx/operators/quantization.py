@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import ml_dtypes
 import numpy as np
@@ -121,14 +121,14 @@ def matmul_integer(a: Value, b: Value, a_zero: Value | None = None, b_zero: Valu
         return product(_centred(a, a_zero, -2), _centred(b, b_zero, -1), np.int32)
     # The zero points are taken out of the sum, which then stays one of bytes.
     y = product(a, b, np.int32)
-    if _is_needed(a_zero) and a_zero:
+    if _is_needed(a_zero):
         y = y - widened(_spread(a_zero, a, -2)) * call("reduction", b, "add", (b.rank - 2,), dtype=np.int32)
-    if _is_needed(b_zero) and b_zero:
+    if _is_needed(b_zero):
         y = y - widened(_spread(b_zero, b, -1)) * reduced("add", widened(_centred(a, a_zero, -2)), (a.rank - 1,))
     return y
 
 
-def _is_needed(zero: Value | None) -> bool:
+def _is_needed(zero: Value | None) -> TypeGuard[Value]:
     return zero is not None and (zero.array is None or bool(zero.array.any()))
 
 
