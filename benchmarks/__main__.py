@@ -4,6 +4,7 @@ The peers are PyTorch and, on the CPU, ONNX Runtime and OpenVINO, from the `benc
 the images of a channels-last row both that way and as NCHW, and its better time counts.
 
 The engine opencl:N is opencl on that device, with pyopencl arrays. With --device cuda, opencl means opencl:0.
+The engine torch.compile is the PyTorch form of a row through hipgraph's backend, with frozen weights.
 """
 
 import argparse
@@ -33,7 +34,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if shutil.which("nvidia-smi") else "cpu")
     parser.add_argument("--rows", nargs="+", help="names, patterns or groups (default: all of the device's)")
     parser.add_argument("--peers", nargs="*", choices=sorted(set().union(*PEERS.values())), help=f"default: {PEERS}")
-    parser.add_argument("--engines", nargs="+", help="E, all or either with +tuned; the ratio is the first one's")
+    parser.add_argument(
+        "--engines", nargs="+", help="E, all or torch.compile, or one with +tuned; the ratio is the first one's"
+    )
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many rows compile at a time")
     parser.add_argument("--timeout", type=float, default=900, help="seconds that a row may take to compile, or to run")
     parser.add_argument("--json", type=Path, metavar="FILE", help="rewritten after every row")
@@ -60,9 +63,8 @@ def parse_arguments() -> argparse.Namespace:
 
 def list_jobs(args: argparse.Namespace, empty_folder: Path) -> list[Job]:
     device, engine = args.device, args.engines[0]
-    is_tidy = not {"compile", "max-autotune"} & set(
-        args.peers
-    )  # torch.compile keeps state that would reach the next row
+    # torch.compile keeps state that would reach the next row.
+    is_tidy = not any("compile" in name or name == "max-autotune" for name in (*args.peers, *args.engines))
     jobs = [Job("machine", "machine", (device,), {}, is_tidy)]
     # A wave waits for its slowest compilation, so the models go together. Only they repay a pool of compilers.
     for row in sorted((ROWS[name] for name in args.rows if name in ROWS), key=lambda row: row.is_model):

@@ -21,6 +21,7 @@ from benchmarks.rows import ROWS
 
 TUNED = "+tuned"
 NCHW = " nchw"
+THROUGH_TORCH = "torch.compile"
 
 
 def row(name, device, engines, peer_names):
@@ -41,6 +42,9 @@ def row(name, device, engines, peer_names):
 
     def add(engine):
         with isolated(engine):
+            if engine.startswith(THROUGH_TORCH):
+                calls[engine] = peers.through_hipgraph(case, autotune=engine.endswith(TUNED))
+                return
             plan = _build(case.graph, engine, device)
             if plan.device.id.startswith("opencl:"):
                 from benchmarks.resident import Resident

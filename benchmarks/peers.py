@@ -7,6 +7,7 @@ import torch._inductor.config
 from torch.nn import functional
 
 from benchmarks.layers import BLOCK, EPSILON, SCALE
+from hipgraph.torch import FallbackWarning, backend
 
 aten = torch.ops.aten
 
@@ -179,8 +180,7 @@ def configure():
 
 def prepare(peer, case, nchw):
     """The peer's call, already compiled. Its images are in the row's layout, or else NCHW."""
-    if case.row.is_quantized:
-        raise NotImplementedError("quantized rows are not written for PyTorch's integer kernels")
+    _refuse_quantized(case)
     torch.backends.cudnn.benchmark = True
     module, inputs = case.module(TracedLayers if MODES[peer] else TorchLayers), case.peer_inputs
     if nchw:
@@ -192,3 +192,18 @@ def prepare(peer, case, nchw):
         with torch.no_grad(), torch._inductor.config.patch(freezing=case.row.is_model):
             module(*inputs)
     return lambda: module(*inputs)
+
+
+def through_hipgraph(case, autotune):
+    """The row's call, already compiled by hipgraph's backend. An op that it leaves to PyTorch is an error."""
+    _refuse_quantized(case)
+    options = {"engine": "opencl" if case.device == "cpu" else "cupy", "autotune": autotune, "freezing": True}
+    module = torch.compile(case.module(TracedLayers), backend=backend, fullgraph=True, dynamic=False, options=options)
+    with torch.no_grad(), warnings.catch_warnings(action="error", category=FallbackWarning):
+        module(*case.peer_inputs)
+    return lambda: module(*case.peer_inputs)
+
+
+def _refuse_quantized(case):
+    if case.row.is_quantized:
+        raise NotImplementedError("quantized rows are not written for PyTorch's integer kernels")

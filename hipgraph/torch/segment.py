@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
+from hipgraph import ops
 from hipgraph.api import Graph
+from hipgraph.graph import layout
 from hipgraph.graph.data_type import STANDARD_TYPES
 from hipgraph.graph.tensor import Tensor
 from hipgraph.torch.forms import Form
@@ -23,10 +25,15 @@ class Value:
     tensor: Tensor | None  # None if it has no elements, no meaning, or a type or device that a plan cannot hold
 
 
+def unshaped(x: Tensor) -> Tensor:
+    """The tensor that x is a reshape of, or else x."""
+    return x.producer.inputs["x"] if x.producer and isinstance(x.producer.op, ops.Reshape) else x
+
+
 class Segment:
     def __init__(self, device: torch.device, options: Options) -> None:
         self.graph, self.device, self._options = Graph("torch"), device, options
-        self._sources: dict[Tensor, tuple[Any, Form]] = {}
+        self._sources: dict[Tensor, Any] = {}
 
     def read(self, form: Form, source: Any, constant: torch.Tensor | None = None) -> Tensor | None:
         """A tensor for a value from outside. `build` hands `source` back if the plan needs it."""
@@ -36,23 +43,27 @@ class Segment:
         if constant is not None:
             return self.graph.constant(constant.detach())
         tensor = self.graph.tensor(form.dim, form.stride, TYPES[form.dtype], name=str(source))
-        self._sources[tensor] = source, form
+        self._sources[tensor] = source
         if is_host_scalar:  # by value, since a copy could not be captured
             return self.graph.cast(tensor.set_as_runtime_parameter(), TYPES[form.dtype])
         return tensor
 
     def build(self, results: Sequence[Value]) -> tuple[Launch, list[Any]]:
         """The call that computes `results`, and the sources of its arguments."""
-        outputs = {self._output(value.tensor, value.form): value.form for value in results if value.tensor}
-        self._prune(list(outputs))
-        inputs = {tensor: self._sources[tensor] for tensor in self.graph.inputs}
+        outputs = [self._output(value.tensor, value.form) for value in results if value.tensor]
+        self._prune(outputs)
         family = "rocm" if torch.version.hip and self.device.type == "cuda" else self.device.type
         device = family if family == "cpu" else f"{family}:{self.device.index}"
         plan = self.graph.build(self._options.engine, device, autotune=self._options.autotune)
-        forms = {tensor: form for tensor, (_, form) in inputs.items()}
-        return Launch(plan, forms, outputs), [source for source, _ in inputs.values()]
+        by_uid = {tensor.uid: tensor for tensor in (*plan.inputs, *plan.outputs)}
+        tensors = [by_uid[tensor.uid] for tensor in (*self.graph.inputs, *outputs)]
+        launch = Launch(plan, tensors, [value.form for value in results])
+        return launch, [self._sources[tensor] for tensor in self.graph.inputs]
 
     def _output(self, tensor: Tensor, form: Form) -> Tensor:
+        source = unshaped(tensor)
+        if source.is_virtual and layout.same_strides(form.dim, form.stride, layout.packed(form.dim).stride):
+            return source.set_stride(layout.packed(source.dim).stride).set_output()  # the same bytes, with no copy
         if not tensor.is_virtual:  # an input, or another result: PyTorch expects memory of its own
             tensor = self.graph.identity(tensor)
         return tensor.set_stride(form.stride).set_output()

@@ -13,6 +13,8 @@ from hipgraph.torch.decomposition import decompose
 from hipgraph.torch.forms import Form, UnsupportedError, concrete
 from hipgraph.torch.segment import TYPES, Segment, Value
 
+MAX_DEPTH = 10  # some decompositions call their own op, and a few never stop
+
 
 class _Unreadable:
     """What a converter gets for a value with no tensor. Only one that never looks at it succeeds."""
@@ -31,13 +33,13 @@ def translate(
     kwargs: Mapping[str, Any],
     expected: Any,
     unused: Collection[int] = (),
-    parents: tuple[Any, ...] = (),
+    depth: int = 0,
 ) -> Any:
     """The Value, or the list of them, of an op whose results have the `expected` forms."""
     if torch.Tag.nondeterministic_seeded in op.tags and str(op) not in CONVERTERS:
         raise UnsupportedError("it draws random numbers")
     results = expected if isinstance(expected, list) else [expected]
-    if op._schema.is_mutable or op in parents or not isinstance(results[0], Form | None) or not any(results):
+    if op._schema.is_mutable or depth > MAX_DEPTH or not isinstance(results[0], Form | None) or not any(results):
         raise UnsupportedError
     if isinstance(expected, Form) and expected.is_empty and op.namespace in ("aten", "prims"):
         return Value(expected, None)
@@ -45,7 +47,7 @@ def translate(
         values = _converted(segment, op, args, kwargs, results, unused)
     except UnsupportedError as refusal:
         try:
-            values = _decomposed(segment, op, args, kwargs, results, (*parents, op))
+            values = _decomposed(segment, op, args, kwargs, results, depth + 1)
         except UnsupportedError:
             raise refusal from None
     return values if isinstance(expected, list) else values[0]
@@ -79,7 +81,7 @@ def _decomposed(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     results: list[Any],
-    parents: tuple[Any, ...],
+    depth: int,
 ) -> list[Any]:
     steps, returned, values = decompose(op, args, kwargs)
 
@@ -91,7 +93,7 @@ def _decomposed(
 
     for step in steps:
         operands = tree_map_only(torch.Tensor, value_of, (step.args, step.kwargs))
-        made = translate(segment, step.op, operands[0], operands[1], concrete(step.result, {}), (), parents)
+        made = translate(segment, step.op, operands[0], operands[1], concrete(step.result, {}), (), depth)
         values |= zip(map(id, tree_leaves(step.result)), tree_leaves(made), strict=True)
     tensors = [value_of(tensor).tensor if isinstance(tensor, torch.Tensor) else None for tensor in returned]
     if any(not tensor and isinstance(f, Form) and not f.is_empty for tensor, f in zip(tensors, results, strict=True)):

@@ -13,6 +13,15 @@ SMALL = {
     "vit": {**BLOCKS, "image_size": 32, "patch_size": 8},
     "bert": TEXT,
     "gpt2": {"n_embd": 32, "n_layer": 1, "n_head": 2, "vocab_size": 50},
+    "llama": {**TEXT, "num_key_value_heads": 1},
+    "t5": {"d_model": 32, "d_kv": 16, "d_ff": 48, "num_layers": 1, "num_heads": 2, "vocab_size": 50},
+    "deberta-v2": {**TEXT, "relative_attention": True, "position_buckets": 8, "pos_att_type": ["p2c", "c2p"]},
+    "bloom": {"hidden_size": 32, "n_layer": 1, "n_head": 2, "vocab_size": 50},
+    "mpnet": TEXT,
+    "convnext": {"num_stages": 2, "hidden_sizes": [8, 16], "depths": [1, 1]},
+    "swin": {"image_size": 32, "embed_dim": 8, "depths": [2], "num_heads": [2], "window_size": 4},
+    "dinov2": {**BLOCKS, "image_size": 48, "patch_size": 8},
+    "poolformer": {"num_encoder_blocks": 2, "depths": [1, 1], "hidden_sizes": [8, 16]},
 }
 
 
@@ -28,4 +37,5 @@ def example(model, size=32, batch=2):
     tokens = torch.randint(1, 50, (batch, 12), device=model.device)
     mask = torch.ones_like(tokens)
     mask[1, 9:] = 0
-    return {"input_ids": tokens, "attention_mask": mask}
+    targets = {"decoder_input_ids": tokens[:, :5]} if model.config.is_encoder_decoder else {}
+    return {"input_ids": tokens, "attention_mask": mask, **targets}

@@ -147,6 +147,15 @@ def test_inputs_of_any_layout_give_the_strides_of_eager(target):
             assert_same(compiled(x), (model[:3](x), model(x), x + 1))
 
 
+def test_an_input_at_an_odd_address_is_copied_on_every_call():
+    """Weights mapped from a safetensors file with an unpadded header lie so."""
+    x = torch.frombuffer(bytearray(41), dtype=torch.float32, offset=1)
+    compiled = torch.compile(lambda x: x.exp(), backend="hipgraph")
+    with pytest.warns(UserWarning, match="not aligned"):
+        for _ in range(2):
+            assert_same(compiled(x.copy_(torch.randn(10))), x.exp())
+
+
 @on("opencl")
 def test_numbers_and_host_scalars_may_change(target):
     compiled, x = target.compile(lambda x, a, n, s: x * a + n - s), target.randn(5)

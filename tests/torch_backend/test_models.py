@@ -35,6 +35,14 @@ def test_a_small_model_is_one_plan(target, plans, name):
     assert len(plans) == 1
 
 
+@on("opencl")
+def test_a_linear_layer_fuses_with_its_activation(target, plans):
+    model = torch.nn.Sequential(torch.nn.Linear(32, 48), torch.nn.GELU()).to(target.device)
+    with torch.no_grad():
+        target.compile(model, freezing=True)(target.randn(2, 12, 32))
+    assert plans[0].explain().count("step:") == 1
+
+
 @on("numpy")
 @pytest.mark.parametrize("name", [name for name in SMALL if name not in ("resnet", "vit", "bert", "gpt2")])
 def test_more_architectures(target, name):

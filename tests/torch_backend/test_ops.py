@@ -100,7 +100,7 @@ def products(x):
 def views(x):
     parts = [x.permute(2, 0, 1), x.mT, x[1].t(), x.view(6, 8), x[:, None], x[:1].squeeze(), x[-1, :, -1], x[1, 2, 3]]
     parts += [x[..., 1:7:2], x[:, -2:], x[:, :1].expand(4, 2, 5, 8), *x.split(3, 2), *x.split([1, 2], 1), *x.unbind(1)]
-    parts += [x.flip(0, 2), x.roll(3, 2), x.repeat(2, 1, 2, 1), x.repeat_interleave(2, 1), x.mT.reshape(-1)]
+    parts += [x.flip(0, 2), x.roll((3, 1), (2, 1)), x.repeat(2, 1, 2, 1), x.repeat_interleave(2, 1), x.mT.reshape(-1)]
     parts += [torch.cat([x, x[:, :1] * 2], 1), torch.stack([x, x], -1), torch.cat([x.new_zeros(0), x], -2)]
     parts += [F.pad(x, (2, -1, 0, 1), value=3), F.pixel_shuffle(x.view(4, 3, 4), 2)]
     return [part * 2 for part in parts]
@@ -186,7 +186,7 @@ def pools(x):
         ],
         [F.max_pool1d(x[0], 2), F.max_pool3d(x, 2), F.avg_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 2, ceil_mode=True)],
         [F.avg_pool2d(x, 3, 2, 1, True, False), F.avg_pool2d(x, 2, divisor_override=3), F.avg_pool3d(x, 2)],
-        [F.adaptive_avg_pool2d(x, 1), F.adaptive_avg_pool2d(x, (2, 3))],
+        [F.adaptive_avg_pool2d(x, 1), F.adaptive_avg_pool2d(x, (2, 3)), F.adaptive_avg_pool1d(x[0].mT, 1)],
         F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2, output_size=(8, 9)),
         F.max_unpool2d(*F.max_pool2d(x[..., :8], 2, return_indices=True), 2, output_size=(9, 8)),
     )

@@ -5,16 +5,19 @@ from typing import Any
 
 from hipgraph.graph.tensor import Scalar, Tensor
 from hipgraph.torch.converters.site import Site, converts, per_axis, require
+from hipgraph.torch.segment import unshaped
 
 
 @converts("mm", "bmm")
 def matmul(at: Site, a: Tensor, b: Tensor) -> Tensor:
-    return at.g.matmul(a, b)
+    """PyTorch flattens a linear layer's rows. With that undone, no reshape parts it from its activation."""
+    rows = unshaped(a)
+    return at.g.matmul(rows if len(b.dim) == 2 < len(rows.dim) and rows.dim[-1] == a.dim[-1] else a, b)
 
 
 @converts("addmm", "baddbmm")
 def addmm(at: Site, bias: Tensor, a: Tensor, b: Tensor, beta: Scalar, alpha: Scalar) -> Tensor:
-    y = matmul(at, a, b)
+    y = matmul(at, a, b) if len(bias.dim) == 1 else at.g.matmul(a, b)
     y = y if alpha == 1 else at.widened(y) * alpha
     if beta == 0:  # then not even a NaN in the bias counts
         return y

@@ -12,13 +12,12 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from hipgraph import ops
 from hipgraph.api import Graph
 from hipgraph.graph.layout import Dims
 from hipgraph.graph.structure import Operand
 from hipgraph.graph.tensor import Scalar, Tensor
 from hipgraph.torch.forms import UnsupportedError
-from hipgraph.torch.segment import TYPES
+from hipgraph.torch.segment import TYPES, unshaped
 
 Converter = TypeVar("Converter", bound=Callable[..., Any])
 CONVERTERS: dict[str, Callable[..., Any]] = {}
@@ -95,11 +94,8 @@ class Site:
         """Reshapes that undo each other leave nothing, so they cannot come between nodes that would fuse."""
         if x.dim == tuple(dim):
             return x
-        source = self.unshaped(x)
+        source = unshaped(x)
         return source if source.dim == tuple(dim) else self.g.reshape(source, dim)
-
-    def unshaped(self, x: Tensor) -> Tensor:
-        return x.producer.inputs["x"] if x.producer and isinstance(x.producer.op, ops.Reshape) else x
 
     def broadcast(self, x: Tensor, dim: Sequence[int]) -> Tensor:
         return x if x.dim == tuple(dim) else self.g.broadcast_to(x, dim)

@@ -99,6 +99,17 @@ def as_strided(at: Site, x: Tensor, size: Sequence[int], stride: Sequence[int], 
     return at.g.gather(at.reshape(permute(at, x, layout.axis_order(source.stride)), [layout.span(memory)]), index)
 
 
+@converts("as_strided_scatter")
+def as_strided_scatter(
+    at: Site, x: Tensor, part: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None
+) -> Tensor:
+    """The gradient of an `as_strided` that only reorders, as follows a channels-last global pool."""
+    view, target = Shape(part.dim, tuple(stride) or (1,)), at.arguments[0]
+    is_whole = target.dim == (layout.span(view),) and target.stride == (1,) and target.offset == (offset or 0) == 0
+    require(is_whole and layout.is_dense(view), "it does not fill its operand")
+    return permute(at, part, layout.axis_order(view.stride))
+
+
 @converts("unfold")
 def unfold(at: Site, x: Tensor, axis: int, size: int, step: int) -> Tensor:
     axis %= len(x.dim)
