@@ -29,7 +29,7 @@ from hipgraph.ops.normalization import (
 from hipgraph.ops.pointwise import Pointwise, PointwiseMode
 from hipgraph.ops.quantization import Dequantize, QuantizationBuilder, Quantize
 from hipgraph.ops.reduction import Reduction, ReductionBuilder, ReductionMode
-from hipgraph.ops.regions import Concat, Pad, PadMode, RegionBuilder, Slice
+from hipgraph.ops.regions import Concat, Pad, PadMode, Slice
 from hipgraph.ops.resample import (
     IndexMode,
     MaxUnpool,
@@ -107,7 +107,6 @@ class GraphBuilder(
     CustomBuilder,
     FormulaBuilder,
     FunctionBuilder,
-    RegionBuilder,
     MatmulBuilder,
     NormalizationBuilder,
     ResizeBuilder,

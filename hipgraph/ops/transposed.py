@@ -7,13 +7,12 @@ from hipgraph.errors import InvalidGraphError
 from hipgraph.graph.layout import Dims
 from hipgraph.graph.tensor import Tensor, integer
 from hipgraph.ops.builder import PerAxis, check_options, paddings, per_axis
-from hipgraph.ops.composition import CompositionBuilder
 from hipgraph.ops.convolution import ConvolutionBuilder, ConvolutionBwd, ConvolutionOptions
-from hipgraph.ops.resample import ResampleBuilder
+from hipgraph.ops.regions import RegionBuilder
 from hipgraph.ops.rules import check_per_axis, check_per_channel
 
 
-class TransposedBuilder(CompositionBuilder, ConvolutionBuilder, ResampleBuilder):
+class TransposedBuilder(RegionBuilder, ConvolutionBuilder):
     def conv_transpose(
         self,
         x: Tensor,
@@ -48,7 +47,7 @@ class TransposedBuilder(CompositionBuilder, ConvolutionBuilder, ResampleBuilder)
             options |= {"name": name, "post_padding": post}
             y = self.conv_dgrad(x, weight, pre, op.stride, op.dilation, output_dim=chosen, **options)
             if any(zeros):
-                y = self.max_pool(y, 1, post_padding=zeros, padding_mode="zero_pad")
+                y = self.pad(y, 0, (0, 0, *zeros))
             return y if bias is None else self.bias(y, bias)
 
 

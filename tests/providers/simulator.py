@@ -83,7 +83,7 @@ class Simulator(Engine):
             if HARDWARE.job(kernel).is_triton:
                 steps.append(kernel.step((kernel, interpreted(kernel, self.folder)), Interpreter()))
             else:
-                steps += relayed_steps([compiler.c_kernel(stage, queue.target, queue.dialect)], queue)
+                steps += relayed_steps([stage], queue)
         return steps
 
 

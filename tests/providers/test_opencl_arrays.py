@@ -231,3 +231,10 @@ def test_a_context_is_unlisted_and_goes_with_its_last_graph_and_plan(queue):
     assert device() is None
     with pytest.raises(hg.NotSupportedError, match="pass its queue"):
         chain(X).build(device=name)
+
+
+def test_a_pyopencl_device_names_itself(native):
+    g = hg.Graph()
+    g.relu(g.tensor((4,), data_type="float")).set_output()
+    plan = g.build(device=native)
+    assert (plan.engines, plan(np.float32([-1, 0, 1, 2]))[g.outputs[0]].tolist()) == (["opencl"], [0, 0, 1, 2])

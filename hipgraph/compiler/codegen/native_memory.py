@@ -238,9 +238,6 @@ class NativeMover(NativeWriter):
         start = index - self.lane * step if step else index
         return start, 0 if self.is_vector(start) else step
 
-    def _run(self, buffer: Buffer, offset: Expr, mask: Expr) -> None:
-        """What `store_all` leaves over goes one lane at a time."""
-
     def _scattered(self, *exprs: Expr) -> Sequence[Sequence[str]]:
         if not any(map(self.is_vector, exprs)):
             return super()._scattered(*exprs)

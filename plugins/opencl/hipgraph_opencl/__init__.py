@@ -38,7 +38,7 @@ class OpenclEngine(Engine):
         return [queue.fingerprint for queue in queues().values()]
 
     def support(self, node: NodeInfo, graph: GraphView, device: Device) -> Support:
-        from hipgraph_opencl.launcher import oversized
+        from hipgraph_opencl.building import oversized
         from hipgraph_opencl.queues import queue_of
 
         queue = queue_of(device)
@@ -50,7 +50,7 @@ class OpenclEngine(Engine):
         return Support.yes(rank=-1 if device is HOST and numpy_keeps_up(graph) else 50)
 
     def build(self, part: GraphView, device: Device) -> Sequence[Step]:
-        from hipgraph_opencl.launcher import build_steps
+        from hipgraph_opencl.building import build_steps
         from hipgraph_opencl.queues import queue_of
 
         return build_steps(part, queue_of(device))

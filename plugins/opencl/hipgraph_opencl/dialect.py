@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from hipgraph.compiler import Dialect
-from hipgraph_opencl.functions import BYTE_DOT, ON_CPUS, ON_NVIDIA
+from hipgraph_opencl.functions import BYTE_DOT, NVIDIA_SHUFFLE, ON_CPUS, ON_NVIDIA
 
 GPU = Dialect(
     kernel="kernel __attribute__((reqd_work_group_size({threads}, 1, 1))) void",
@@ -33,5 +33,12 @@ GPU = Dialect(
     double_prelude="#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n",
     takes_offsets=True,
 )
-NVIDIA = replace(GPU, helpers={**GPU.helpers, **ON_NVIDIA})
+NVIDIA = replace(
+    GPU,
+    helpers={**GPU.helpers, **ON_NVIDIA},
+    prelude=NVIDIA_SHUFFLE,
+    long_loop="#pragma unroll 4",
+    shuffle="shuffled({0}, {1})",
+    shuffle_width=32,
+)
 CPU = replace(GPU, helpers={**GPU.helpers, **ON_CPUS}, native_vectors=True)

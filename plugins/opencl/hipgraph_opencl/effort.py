@@ -12,8 +12,9 @@ _NODE = 100_000  # in Python, whatever its size
 _PASSES = 4  # of a node that is more than a map
 _CONVERSION = 16  # of a float narrower than 32 bits, on which NumPy does not compute
 _PRODUCTS = 10  # that BLAS sums in one unit
-# NumPy lacks erf, so that is composed. The other three take an OpenCL runtime nearly as long as they take NumPy.
+# By mode. NumPy lacks erf, so that is composed. The others take an OpenCL runtime nearly as long as they take NumPy.
 _MODES = {"ERF": 64, "GELU_FWD": 64, "GELU_BWD": 64, "SIN": 0.25, "TANH_FWD": 0.25, "TAN": 0}
+_EXTREMES = 0.125  # likewise
 
 
 def numpy_keeps_up(graph: GraphView) -> bool:
@@ -33,11 +34,14 @@ def _effort(node: NodeInfo) -> float:
     is_narrow = any(tensor.data_type.is_float and tensor.data_type.itemsize < 4 for tensor in node.tensors)
     traffic = sum(sizes) * (_CONVERSION if is_narrow else 1)
     if isinstance(node.op, ops.Pointwise):
-        return _NODE + traffic * _MODES.get(node.op.mode.name, 1)
+        return _NODE + traffic + sum(sizes) * (_MODES.get(node.op.mode.name, 1) - 1)
+    if isinstance(node.op, ops.ResampleFwd | ops.ResampleBwd):
+        return _NODE + _PASSES * (traffic + min(sizes) * math.prod(node.op.window))
     if node.op.moves_data:
         return _NODE + traffic // 2
     if isinstance(node.op, ops.Reduction):
-        return _NODE + traffic
+        is_extreme = node.op.mode in (ops.ReductionMode.MIN, ops.ReductionMode.MAX) and sizes[-1] == 1
+        return _NODE + traffic * (_EXTREMES if is_extreme and not is_narrow else 1)
     # Each index of a contraction runs along two of its three tensors.
     products = math.sqrt(math.prod(sorted(sizes)[-3:]))
     return _NODE + _PASSES * traffic + products / _PRODUCTS

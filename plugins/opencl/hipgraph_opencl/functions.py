@@ -115,3 +115,10 @@ ON_NVIDIA = {
         "min_float": "min.NaN.f32 float float float",
     }.items()
 }
+NVIDIA_SHUFFLE = """#define SHUFFLED(T) __attribute__((overloadable)) T shuffled(T v, int distance)
+SHUFFLED(int) { asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+r"(v) : "r"(distance)); return v; }
+SHUFFLED(float) { return as_float(shuffled(as_int(v), distance)); }
+SHUFFLED(long) { return as_long((int2)(shuffled(as_int2(v).x, distance), shuffled(as_int2(v).y, distance))); }
+#ifdef cl_khr_fp64
+SHUFFLED(double) { return as_double(shuffled(as_long(v), distance)); }
+#endif"""

@@ -1,41 +1,31 @@
-"""Compiles a part's kernels, and enqueues them one by one on a device with buffers."""
+"""Enqueues kernels one by one on a device with buffers."""
 
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any
 
 import pyopencl as cl
 
-from hipgraph import compiler
 from hipgraph.compiler import Kernel
-from hipgraph.errors import NotSupportedError
-from hipgraph.plugin import HOST, Arguments, GraphView, Launcher, Memory, Runner, Step, Stream, TensorInfo
-from hipgraph_opencl.queues import Queue
-from hipgraph_opencl.relay import relayed_steps
+from hipgraph.plugin import Arguments, Launcher, Memory, Runner, Step, Stream, TensorInfo
 
 _keeper = ThreadPoolExecutor(1, "hipgraph-opencl")  # holds fragile blocks until their work is done
 
 
-def build_steps(part: GraphView, queue: Queue) -> list[Step]:
-    write = partial(compiler.c_kernel, target=queue.target, dialect=queue.dialect)
-    kernels = compiler.kernels_for(compiler.fused_stages(part, queue.target), write)
-    if queue.device is HOST:
-        return relayed_steps(kernels, queue)
-    if problem := oversized((tensor for kernel in kernels for tensor in kernel.tensors), queue):
-        raise NotSupportedError(problem)
-    programs, launcher = queue.programs(kernel.source for kernel in kernels), DeviceLauncher()
-    return [kernel.step((kernel, programs[kernel.source]), launcher) for kernel in kernels]
+class Resizer:
+    """Hands a call's sizes and scalars to launches, unless they are those of the call before."""
 
+    def __init__(self, launches: Sequence[Any]) -> None:
+        self._launches = launches
+        self._current: Arguments | None = None
 
-def oversized(tensors: Iterable[TensorInfo], queue: Queue) -> str | None:
-    for tensor in tensors:
-        if tensor.nbytes > queue.max_buffer_bytes and queue.device is not HOST:
-            which = "a temporary" if tensor.uid is None else tensor
-            limit = f"the {queue.max_buffer_bytes:,} that one buffer of {queue.name} holds"
-            return f"{which} takes {tensor.nbytes:,} bytes, more than {limit}"
-    return None
+    def __call__(self, arguments: Arguments) -> None:
+        if arguments is not self._current:
+            self._current = None  # in case one fails
+            for launch in self._launches:
+                launch.resize(arguments)
+            self._current = arguments
 
 
 class _Launch:
@@ -74,7 +64,7 @@ class _Batch:
             for place, tensor in enumerate(launch.kernel.tensors):
                 self._users.setdefault(tensor, []).append((launch, place))
         self._buffers: dict[TensorInfo, Any] = {}
-        self._sized_for: Arguments | None = None
+        self._resize = Resizer(self._launches)
 
     def point(self, tensor: TensorInfo, buffer: Any, offset: int = 0) -> None:
         for launch, place in self._users[tensor]:
@@ -87,11 +77,7 @@ class _Batch:
 
     def enqueue(self, commands: Any, arguments: Arguments, awaited: list[Any] | None = None) -> Any:
         """Returns the event of the last kernel."""
-        if arguments is not self._sized_for:
-            self._sized_for = None
-            for launch in self._launches:
-                launch.resize(arguments)
-            self._sized_for = arguments
+        self._resize(arguments)
         is_unordered = commands.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
         for launch in self._launches:
             event = cl.enqueue_nd_range_kernel(

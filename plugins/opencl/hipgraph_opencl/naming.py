@@ -1,5 +1,7 @@
 """`opencl:PLATFORM:DEVICE`, where each part is an index or a piece of a name."""
 
+import pyopencl as cl
+
 from hipgraph.errors import NotSupportedError
 from hipgraph.plugin import Device
 from hipgraph_opencl.queues import Listed, listed
@@ -7,8 +9,10 @@ from hipgraph_opencl.queues import Listed, listed
 
 def find(wish: object) -> Device | None:
     """A part that is empty or left out matches any. A lone number is an id, not a name."""
-    family, _, name = wish.partition(":") if isinstance(wish, str) else ("", "", "")
-    if family != "opencl" or not name or name.isdecimal():
+    if isinstance(wish, cl.Device):
+        return find(next(("opencl:{}:{}".format(*each.place) for each in listed() if each.queue.native == wish), None))
+    family, colon, name = wish.partition(":") if isinstance(wish, str) else ("", "", "")
+    if family != "opencl" or not colon or name.isdecimal():
         return None
     found = listed()
     for level, part in enumerate(name.split(":", 1)):

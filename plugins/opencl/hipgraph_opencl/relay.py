@@ -5,25 +5,32 @@ address space, so a table of plain addresses stands in for buffers, and nothing 
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import accumulate, groupby
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
+from hipgraph import compiler
 from hipgraph.compiler import Kernel
-from hipgraph.plugin import HOST, Arguments, Launcher, Memory, Runner, Step, Stream, TensorInfo, raw_bytes
+from hipgraph.compiler.ir import Stage
+from hipgraph.plugin import HOST, Arguments, DataType, Launcher, Memory, Runner, Step, Stream, TensorInfo, raw_bytes
 from hipgraph.plugin.device import address_of
+from hipgraph_opencl.launcher import Resizer
 from hipgraph_opencl.process import usable_cores
 from hipgraph_opencl.queues import Queue
 
 MOST_FUNCTIONS = 64  # in one program, whose time to compile grows faster than its length
+_TYPES = {DataType.INT32: "int", DataType.INT64: "long", DataType.FLOAT: "float", DataType.DOUBLE: "double"}
 _LINE = 16  # counters in a cache line
 
 # A worker takes the groups of its own share first, whose inputs its core wrote, and then helps the others. It waits
 # only for groups that another is running, so it ends however few of the workers the runtime runs at once.
+# Without the hint, Intel's compiler takes minutes to vectorize every function across work-items.
 _RELAY = """
-kernel __attribute__((reqd_work_group_size(1, 1, 1)))
+kernel __attribute__((reqd_work_group_size(1, 1, 1))) __attribute__((vec_type_hint(float16)))
 void relay(global const long* table, volatile global int* counters) {
   int workers = get_num_groups(0), steps = table[0], pitch = table[1];
   for (int step = 0; step < steps; ++step) {
@@ -53,8 +60,9 @@ CALLS
 """
 
 
-def relayed_steps(kernels: Sequence[Kernel], queue: Queue) -> list[Step]:
-    batches = list(_batches(kernels))
+def relayed_steps(stages: Sequence[Stage], queue: Queue) -> list[Step]:
+    write = partial(compiler.c_kernel, target=queue.target, dialect=replace(queue.dialect, group_id="group"))
+    batches = list(_batches(compiler.kernels_for(stages, write)))
     sources = [_source(functions) for functions, _ in batches]
     programs, launcher = queue.programs(sources), RelayLauncher(queue)
     for program in programs.values():  # PoCL finishes compiling in the first launch
@@ -82,13 +90,12 @@ def _source(kernels: Sequence[Kernel]) -> str:
     definitions = dict.fromkeys(definition for kernel in kernels for definition in kernel.definitions)
     functions, calls = [], []
     for number, kernel in enumerate(kernels):
-        rest = kernel.source.partition(f" {kernel.name}(")[2].replace("get_group_id(0)", "group")
+        rest = kernel.source.partition(f" {kernel.name}(")[2]
         functions.append(f"__attribute__((noinline)) void step{number}(int group, {rest}")
         places = iter(range(2, 2 + len(kernel.tensors) + len(kernel.params)))
         arguments = [f"(global void*)a[{next(places)}], 0" for _ in kernel.tensors]
         for param in kernel.params:
-            type = {"i32": "int", "f32": "float", "f64": "double"}.get(param.type.value, "long")
-            arguments.append(f"*(global const {type}*)(a + {next(places)})")
+            arguments.append(f"*(global const {_TYPES[param.type.storage]}*)(a + {next(places)})")
         calls.append(f"        case {number}: step{number}(group, {', '.join(arguments)}); break;")
     return "\n".join([*definitions, *functions, _RELAY.replace("CALLS", "\n".join(calls))])
 
@@ -154,17 +161,12 @@ class RelayLauncher(Launcher):
             for tensor in launch.places.keys() & owned.keys():
                 launch.point(tensor, owned[tensor])
         lent = [(launch, t, borrowed[t]) for launch in launches for t in launch.places if t in borrowed]
-        sized_for: Arguments | None = None
+        resize = Resizer(launches)
 
         def run(memories: Sequence[Memory], arguments: Arguments, stream: Stream) -> None:
-            nonlocal sized_for
             for launch, tensor, slot in lent:
                 launch.point(tensor, memories[slot])
-            if arguments is not sized_for:
-                sized_for = None
-                for launch in launches:
-                    launch.resize(arguments)
-                sized_for = arguments
+            resize(arguments)
             _run(launches, self._queue)
 
         run.keeps_alive = owned  # type: ignore[attr-defined]

@@ -1,0 +1,31 @@
+"""Compiles a part's kernels, for the relay or for a device with buffers."""
+
+from collections.abc import Iterable
+from functools import partial
+
+from hipgraph import compiler
+from hipgraph.errors import NotSupportedError
+from hipgraph.plugin import HOST, GraphView, Step, TensorInfo
+from hipgraph_opencl.launcher import DeviceLauncher
+from hipgraph_opencl.queues import Queue
+from hipgraph_opencl.relay import relayed_steps
+
+
+def build_steps(part: GraphView, queue: Queue) -> list[Step]:
+    stages = compiler.fused_stages(part, queue.target)
+    if queue.device is HOST:
+        return relayed_steps(stages, queue)
+    kernels = compiler.kernels_for(stages, partial(compiler.c_kernel, target=queue.target, dialect=queue.dialect))
+    if problem := oversized((tensor for kernel in kernels for tensor in kernel.tensors), queue):
+        raise NotSupportedError(problem)
+    programs, launcher = queue.programs(kernel.source for kernel in kernels), DeviceLauncher()
+    return [kernel.step((kernel, programs[kernel.source]), launcher) for kernel in kernels]
+
+
+def oversized(tensors: Iterable[TensorInfo], queue: Queue) -> str | None:
+    for tensor in tensors:
+        if tensor.nbytes > queue.max_buffer_bytes and queue.device is not HOST:
+            which = "a temporary" if tensor.uid is None else tensor
+            limit = f"the {queue.max_buffer_bytes:,} that one buffer of {queue.name} holds"
+            return f"{which} takes {tensor.nbytes:,} bytes, more than {limit}"
+    return None
