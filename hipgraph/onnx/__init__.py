@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from hipgraph.errors import NotSupportedError
 
 if find_spec("onnx") is None:
-    raise NotSupportedError("reading ONNX needs the package onnx: pip install 'hipgraph[onnx]'")
+    raise NotSupportedError("reading ONNX needs the package onnx: pip install onnx")
 
 from hipgraph.onnx.backend import Backend, PreparedModel
 from hipgraph.onnx.signature import load

@@ -12,7 +12,7 @@ import numpy as np
 
 from hipgraph.onnx import views
 from hipgraph.onnx.operators.reductions import log_softmax
-from hipgraph.onnx.values import Value, call, known, pointwise, select
+from hipgraph.onnx.values import Value, call, known, pointwise, results, select
 
 # A tuple is a Graph method and its leading arguments, and a list has alternatives. A string names a value, and a number
 # is a constant scalar that equals it.
@@ -108,13 +108,18 @@ def _attention(value: Value) -> Iterator[Value]:
                     bias = parts.get("bias")
                     is_aligned = product.shape == scores.shape and isinstance(bias, Value | None)
                     if is_aligned and q.shape[:-2] == k.shape[:-2] == v.shape[:-2] == scores.shape[:-2]:
-                        o = _sdpa(q, views.swapped(k), v, scale * q_scale * k_scale, bias)
+                        hides_nan = weights is _GUARDED and "bias" not in names
+                        o = _sdpa(q, views.swapped(k), v, scale * q_scale * k_scale, bias, hides_nan)
                         yield o if weights is _GUARDED or bias is None else _with_empty_rows(o, bias)
 
 
-def _sdpa(q: Value, k: Value, v: Value, scale: float, bias: Value | None) -> Value:
+def _sdpa(q: Value, k: Value, v: Value, scale: float, bias: Value | None, hides_nan: bool) -> Value:
+    """A score that is NaN or +inf makes every weight of its row NaN, and shows in the row's statistic."""
     *operands, mask = (x and views.raised(x, 4) for x in (q, k, v, bias))
-    return call("sdpa", *operands, scale, bias=mask, shape=(*q.shape[:-1], v.shape[-1]), dtype=q.dtype)
+    o, *stats = results("sdpa", *operands, scale, bias=mask, generate_stats=hides_nan, dtype=q.dtype)
+    return views.reshape(
+        select(views.broadcast(stats[0], o.shape) < math.inf, o, 0) if stats else o, (*q.shape[:-1], v.shape[-1])
+    )
 
 
 def _with_empty_rows(o: Value, bias: Value) -> Value:

@@ -144,6 +144,14 @@ def test_a_quantized_network_keeps_bytes_between_its_kernels():
     assert {buffer.data_type.itemsize for stage in stages_of(build, "cpu") for buffer in stage.writes} == {1}
 
 
+def test_attention_takes_in_what_reads_its_result_and_its_statistics():
+    def build(g):
+        o, stats = g.sdpa(*(g.tensor((1, 2, 40, 16)) for _ in "qkv"), generate_stats=True)
+        return [g.binary_select(o, 0, g.cmp_lt(g.broadcast_to(stats, o.dim), np.inf))]
+
+    assert stages_of(build, "gpu")[-1].reductions
+
+
 def test_an_index_that_stays_inside_takes_one_byte():
     def build(g):
         y, index = g.resample(g.tensor(*IMAGE), "maxpool", 2, generate_index=True)

@@ -71,9 +71,11 @@ def test_not_layernorm(axes):
 def attention(tail, engine="numpy"):
     mask = normal(2, 8, 8)
     mask[0, 1], mask[0, 2], mask[1, :, 5:] = -np.inf, np.finfo("f").min, -np.inf
+    x = normal(2, 8, 8)
+    x[1, 3, 0], mask[1, 6, 2] = np.nan, np.inf
     body = "t = Transpose<perm=[0,2,1]>(k) p = MatMul(x, t) d = Div(p, three) a = Add(mask, d) " + tail
     signature = "(float[2,8,8] x, float[2,8,8] k, float[2,8,8] mask) => (float[] y)"
-    return ops(body, signature, engine, x=normal(2, 8, 8), k=normal(2, 8, 8)[::-1] + 1, mask=mask)
+    return ops(body, signature, engine, x=x, k=normal(2, 8, 8)[::-1] + 1, mask=mask)
 
 
 @pytest.mark.parametrize("guard", ["w = Identity(u)", "n = IsNaN(u) w = Where(n, zero, u)"])

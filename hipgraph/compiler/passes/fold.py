@@ -1,5 +1,6 @@
 """Evaluates at build time the stages that read only constants. This also packs weights."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import reduce
@@ -43,7 +44,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def fold_constants(stages: Sequence[Stage]) -> list[Stage]:
-    remaining = []
+    remaining, readers, folded = [], Counter(buffer for stage in stages for buffer in stage.reads), set()
     for stage in stages:
         if not _is_foldable(stage):
             remaining.append(stage)
@@ -53,6 +54,10 @@ def fold_constants(stages: Sequence[Stage]) -> list[Stage]:
         with np.errstate(all="ignore"):
             data[...] = _evaluate(store.value, store.position)
         store.buffer.tensor = replace(store.buffer.tensor, data=data)
+        folded.add(store.buffer)
+        readers.subtract(stage.reads)
+        for buffer in folded.intersection(stage.reads):  # a weight's earlier forms must not pile up
+            buffer.tensor = buffer.tensor if readers[buffer] else replace(buffer.tensor, data=None)
     return remaining
 
 

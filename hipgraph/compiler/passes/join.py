@@ -90,7 +90,7 @@ def _joined(host: Stage, guest: Stage) -> Stage | None:
     holes = {load: ir.node("register", load.type, attr=f"hole{number}") for number, load in enumerate(values)}
     filled = {holes[load]: value for load, value in values.items() if value is not None}
     guest = guest.substituted(holes).mapped(lambda roots: ir.guarded(roots, mask)).substituted(filled)
-    if any(not reduction.vars <= set(host.outer) for reduction in guest.reductions):
+    if any(not reduction.vars <= set(host.outer) for reduction in set(guest.reductions) - set(host.reductions)):
         return None
     return Stage(
         host.outer,

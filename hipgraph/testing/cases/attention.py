@@ -9,7 +9,7 @@ import numpy as np
 from hipgraph import ops
 from hipgraph.graph.layout import Dims
 from hipgraph.graph.tensor import Tensor
-from hipgraph.testing.cases.case import Array, Case, Options, case, cases, wide
+from hipgraph.testing.cases.case import Array, Case, Options, case, cases, present, wide
 
 CAUSAL, BOTTOM = {"use_causal_mask": True}, {"diagonal_alignment": "bottom_right"}
 
@@ -196,3 +196,12 @@ def sdpa_backward_ragged(g: Case, dtype: str, *row: Any) -> None:
     o, do = (link(g.draw(q.dim, dtype, "tokens", spread=spread)) for spread in (0.2, 1))
     for gradient in g.sdpa_backward(q, k, v, o, do, link(g.uniform((*q.dim[:3], 1), 3, 4, form="tokens")), **options):
         link(gradient)
+
+
+@cases({"rows": ("float16", 70), "decoding": ("float32", 1)})
+def sdpa_epilogue(g: Case, dtype: str, queries: int) -> None:
+    """What reads the result may join its kernel, with inputs of its own."""
+    q, k, v = (g.draw((2, 3, rows, 24), dtype) for rows in (queries, 50, 50))
+    o, stats = g.sdpa(q, k, v, generate_stats=True)
+    gated = g.binary_select(o, 0, g.cmp_lt(g.broadcast_to(present(stats), o.dim), np.inf))
+    g.out(g.transpose(gated + g.draw(o.dim, dtype, "tokens") + g.draw((24,), dtype), (0, 2, 1, 3)))
