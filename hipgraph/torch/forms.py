@@ -38,14 +38,23 @@ class Form:
     def is_empty(self) -> bool:
         return 0 in self.shape
 
+    def is_host_scalar(self, beside: torch.device) -> bool:
+        """PyTorch lets these into an accelerator's ops, and Dynamo passes changing floats as such."""
+        return not self.shape and self.device.type == "cpu" != beside.type
+
     def allocate(self) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
 
-    def conform(self, tensor: torch.Tensor) -> torch.Tensor:
-        """PyTorch's kernels do not always give the strides that its tracing foretold."""
-        if tensor.stride() == self.strides or layout.same_strides(self.shape, tensor.stride(), self.strides):
+    def conform(self, tensor: Any) -> Any:
+        """A copy, if a kernel or a hook gave other strides or another float type than tracing foretold."""
+        if tensor is None or tensor.shape != self.shape:  # a kernel's private state, which tracing only sketches
             return tensor
-        return self.allocate().copy_(tensor)
+        has_type = tensor.dtype is self.dtype or not self.dtype.is_floating_point
+        if has_type and layout.same_strides(self.shape, tensor.stride(), self.strides):
+            return tensor
+        copy, distinct = self.allocate(), tuple(slice(None if stride else 1) for stride in self.strides)
+        copy[distinct] = tensor[distinct]
+        return copy
 
 
 class Symbols:

@@ -19,14 +19,19 @@ MAX_BINDINGS = 16
 
 
 class Launch:
-    def __init__(self, plan: Plan, tensors: Sequence[TensorInfo], results: Sequence[Form]) -> None:
-        """`tensors` are the inputs and then the outputs, whose memory PyTorch sees in the forms `results`."""
-        self._plan, self._tensors, self._results = plan, tensors, results
+    def __init__(
+        self, plan: Plan, tensors: Sequence[TensorInfo], inputs: Sequence[Form], results: Sequence[Form]
+    ) -> None:
+        """`tensors` are the plan's inputs and then its outputs. The forms say how PyTorch sees their memory."""
+        self._plan, self._tensors, self._inputs, self._results = plan, tensors, inputs, results
+        self._strides = [form.strides for form in inputs]
         self._scalars = [slot for slot, tensor in enumerate(tensors) if tensor.is_runtime_scalar]
         self._arrays = [lru_cache(MAX_BINDINGS)(partial(_borrowed, tensor, results[0].device)) for tensor in tensors]
         self._bound = lru_cache(MAX_BINDINGS)(self._bind)
 
     def __call__(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        if list(map(torch.Tensor.stride, inputs)) != self._strides:  # no guard covers what a backward pass is given
+            inputs = tuple(map(Form.conform, self._inputs, inputs))
         results = [form.allocate() for form in self._results]
         places = list(map(torch.Tensor.data_ptr, (*inputs, *results)))
         for slot in self._scalars:

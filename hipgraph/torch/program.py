@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils._pytree import tree_leaves
 
 from hipgraph.torch.forms import Form, Symbols, UnsupportedError, concrete
 from hipgraph.torch.options import Options
@@ -50,7 +51,7 @@ class _Writer:
         self._inside: dict[fx.Node, Any] = {}  # all that the open segment has read or made
         self._made: dict[fx.Node, None] = {}  # those of its nodes that exist nowhere else
         self._outside: dict[fx.Node, Any] = {}  # nodes of the program, and numbers
-        self._views: set[fx.Node] = set()  # redone from their base on whichever side needs them
+        self._views: set[fx.Node] = set()  # and literals: redone on whichever side needs them
         self._visited: set[fx.Node] = set()
         self.program = fx.Graph()
         self.reasons: dict[str, str] = {}
@@ -85,7 +86,7 @@ class _Writer:
                 else:
                     self._outside[item] = value
             self._visited.update(node.users)
-        if node.target.is_view:
+        if node.target.is_view or _is_literal(node):
             self._views.update(taken)
         else:
             self._made |= dict.fromkeys(taken)
@@ -101,8 +102,11 @@ class _Writer:
         self._outside[node] = copy
 
     def _note(self, node: fx.Node, reason: str) -> None:
+        """Work on numbers and on the host's scalars is not worth a warning."""
         values = [other.meta.get("val") for other in (node, *node.all_input_nodes)]
-        if node.target is not operator.getitem and any(isinstance(value, torch.Tensor) for value in values):
+        if isinstance(form := self._form(node), Form) and form.is_host_scalar(self._segment.device):
+            return
+        if node.target is not operator.getitem and any(isinstance(x, torch.Tensor) for x in tree_leaves(values)):
             self.reasons.setdefault(str(getattr(node.target, "overloadpacket", node.target)), reason)
 
     def _close(self) -> None:
@@ -121,8 +125,10 @@ class _Writer:
     def _translated(self, node: fx.Node) -> Any:
         if node.target is operator.getitem:
             return self._inner(node.args[0])[node.args[1]]
-        args, kwargs = fx.map_arg((node.args, node.kwargs), self._inner)
         expected = self._expected(node)
+        if _is_literal(node):
+            return Value(expected, self._segment.read(expected, node, self._attribute(node.args[0])))
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self._inner)
         unused = set(range(len(expected))) - {u.args[1] for u in node.users} if isinstance(expected, list) else set()
         return translate(self._segment, node.target, args, kwargs, expected, unused)
 
@@ -150,8 +156,10 @@ class _Writer:
         return any(user not in self._visited or (user in self._views and self._escapes(user)) for user in node.users)
 
     def _expected(self, node: fx.Node) -> Any:
-        value = operator.attrgetter(node.target)(self._module) if node.op == "get_attr" else node.meta.get("val")
-        return concrete(value, self._known)
+        return concrete(self._attribute(node) if node.op == "get_attr" else node.meta.get("val"), self._known)
+
+    def _attribute(self, node: fx.Node) -> Any:
+        return operator.attrgetter(node.target)(self._module)
 
     def _form(self, node: fx.Node) -> Any:
         try:
@@ -166,6 +174,11 @@ class _Writer:
             return function(*values)
 
         return self.program.call_function(call, args)
+
+
+def _is_literal(node: fx.Node) -> bool:
+    """What `torch.tensor([...])` leaves. It starts on the host, but as a constant it is copied only once."""
+    return node.target is torch.ops.aten.lift_fresh_copy.default and node.args[0].op == "get_attr"
 
 
 def _is_view(node: fx.Node) -> bool:

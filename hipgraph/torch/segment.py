@@ -33,17 +33,19 @@ def unshaped(x: Tensor) -> Tensor:
 class Segment:
     def __init__(self, device: torch.device, options: Options) -> None:
         self.graph, self.device, self._options = Graph("torch"), device, options
-        self._sources: dict[Tensor, Any] = {}
+        self._sources: dict[Tensor, tuple[Any, Form]] = {}
 
     def read(self, form: Form, source: Any, constant: torch.Tensor | None = None) -> Tensor | None:
         """A tensor for a value from outside. `build` hands `source` back if the plan needs it."""
-        is_host_scalar = form.device != self.device and form.device.type == "cpu" and not form.shape
-        if form.is_empty or form.dtype not in TYPES or (form.device != self.device and not is_host_scalar):
+        if form.is_empty or form.dtype not in TYPES:
             return None
         if constant is not None:
             return self.graph.constant(constant.detach())
+        is_host_scalar = form.is_host_scalar(self.device)
+        if form.device != self.device and not is_host_scalar:
+            return None
         tensor = self.graph.tensor(form.dim, form.stride, TYPES[form.dtype], name=str(source))
-        self._sources[tensor] = source
+        self._sources[tensor] = source, form
         if is_host_scalar:  # by value, since a copy could not be captured
             return self.graph.cast(tensor.set_as_runtime_parameter(), TYPES[form.dtype])
         return tensor
@@ -57,8 +59,9 @@ class Segment:
         plan = self.graph.build(self._options.engine, device, autotune=self._options.autotune)
         by_uid = {tensor.uid: tensor for tensor in (*plan.inputs, *plan.outputs)}
         tensors = [by_uid[tensor.uid] for tensor in (*self.graph.inputs, *outputs)]
-        launch = Launch(plan, tensors, [value.form for value in results])
-        return launch, [self._sources[tensor] for tensor in self.graph.inputs]
+        inputs = [self._sources[tensor] for tensor in self.graph.inputs]
+        launch = Launch(plan, tensors, [form for _, form in inputs], [value.form for value in results])
+        return launch, [source for source, _ in inputs]
 
     def _output(self, tensor: Tensor, form: Form) -> Tensor:
         source = unshaped(tensor)

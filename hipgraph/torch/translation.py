@@ -1,7 +1,6 @@
 """Turns one ATen op into nodes: by its converter, or else through PyTorch's decomposition of it."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
@@ -87,7 +86,7 @@ def _decomposed(
 
     def value_of(tensor: torch.Tensor) -> Value:
         if id(tensor) not in values:  # a literal of the decomposition
-            form = replace(concrete(tensor, {}), device=segment.device)
+            form = concrete(tensor, {})
             values[id(tensor)] = Value(form, segment.read(form, None, tensor))
         return values[id(tensor)]
 

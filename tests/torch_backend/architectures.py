@@ -14,7 +14,7 @@ SMALL = {
     "bert": TEXT,
     "gpt2": {"n_embd": 32, "n_layer": 1, "n_head": 2, "vocab_size": 50},
     "llama": {**TEXT, "num_key_value_heads": 1},
-    "t5": {"d_model": 32, "d_kv": 16, "d_ff": 48, "num_layers": 1, "num_heads": 2, "vocab_size": 50},
+    "t5": {"d_model": 32, "d_kv": 16, "num_layers": 1, "num_heads": 2, "vocab_size": 50, "use_cache": False},
     "deberta-v2": {**TEXT, "relative_attention": True, "position_buckets": 8, "pos_att_type": ["p2c", "c2p"]},
     "bloom": {"hidden_size": 32, "n_layer": 1, "n_head": 2, "vocab_size": 50},
     "mpnet": TEXT,

@@ -1,5 +1,6 @@
 """Compares a compiled function with eager PyTorch."""
 
+import os
 import warnings
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from needs import need_module
 
 torch = need_module("torch")
 leaves = torch.utils._pytree.tree_leaves
+LARGE = bool(os.environ.get("HIPGRAPH_LARGE_TESTS"))
 
 
 class Target(NamedTuple):

@@ -156,6 +156,17 @@ def test_an_input_at_an_odd_address_is_copied_on_every_call():
             assert_same(compiled(x.copy_(torch.randn(10))), x.exp())
 
 
+@on("numpy")
+def test_a_hook_may_change_the_layout_of_saved_tensors(target):
+    def function(x, row):
+        return x.t().sin() * row.expand(4, 3)
+
+    inputs = [target.randn(3, 4, requires_grad=True), target.randn(3, requires_grad=True)]
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.contiguous(), lambda saved: saved):
+        got = target.compile(function)(*inputs)
+    torch.testing.assert_close(gradients(got, inputs), gradients(function(*inputs), inputs))
+
+
 @on("opencl")
 def test_numbers_and_host_scalars_may_change(target):
     compiled, x = target.compile(lambda x, a, n, s: x * a + n - s), target.randn(5)

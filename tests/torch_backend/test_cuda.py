@@ -31,7 +31,11 @@ def test_a_call_follows_the_current_stream(target):
 def test_a_captured_call_replays_on_new_contents(target, dynamic, monkeypatch):
     monkeypatch.setattr("hipgraph.torch.specialization.MAX_SHAPES", 1)
     model, x, graph = small_model(), target.randn(16, 64), torch.cuda.CUDAGraph()
-    compiled = target.compile(model, dynamic)
+
+    def function(x):
+        return model(x)[:, :3] * torch.tensor([1.0, 2.0, 3.0], device=x.device)  # eager could not capture this copy
+
+    compiled = target.compile(function, dynamic)
     with leaving(), torch.no_grad():
         compiled(x)
         with torch.cuda.graph(graph):
@@ -42,7 +46,7 @@ def test_a_captured_call_replays_on_new_contents(target, dynamic, monkeypatch):
             x.normal_()
             model[0].weight.mul_(0.9)
             graph.replay()
-            assert_same(y, model(x))
+            assert_same(y, function(x))
 
 
 def test_a_training_step_can_be_captured(target):

@@ -1,13 +1,12 @@
 """Whole networks, with no op left to PyTorch."""
 
 import copy
-import os
 import re
 from dataclasses import replace
 
 import pytest
 from torch_backend.architectures import SMALL, example, small, transformers
-from torch_backend.harness import error, leaving, on, torch
+from torch_backend.harness import LARGE, error, leaving, on, torch
 
 PRETRAINED = [
     "microsoft/resnet-50",
@@ -50,7 +49,7 @@ def test_more_architectures(target, name):
     check(target, model, example(model))
 
 
-@on()
+@on(*["opencl"] * LARGE)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("name", ["resnet", "mobilenet_v2", "vit", "bert", "gpt2"])
 def test_a_full_size_model_with_random_weights(target, name, dtype):
@@ -72,7 +71,7 @@ def settle_statistics(model):
     model.eval()
 
 
-if os.environ.get("HIPGRAPH_LARGE_TESTS"):
+if LARGE:
 
     @on("opencl")
     @pytest.mark.parametrize("name", PRETRAINED)

@@ -28,7 +28,7 @@ def functions(x):
         [f(x) for f in (torch.sinh, torch.cosh, torch.ceil, torch.floor, torch.round, torch.trunc, torch.sign)],
         [f(unit) for f in (torch.asin, torch.acos, torch.atanh, torch.tan, torch.log1p)],
         [f(large) for f in (torch.log, torch.log2, torch.sqrt, torch.rsqrt, torch.reciprocal, torch.acosh)],
-        [large**p for p in (1, 2, 3, 0.5, -0.5, -1, 1.7, unit)] + [2**x],
+        [large**p for p in (1, 2, 3, 0.5, -0.5, -1, 1.7, unit)] + [2**x, x.exp2()],
     )
 
 

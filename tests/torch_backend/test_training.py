@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 from torch_backend.architectures import example, small, transformers
-from torch_backend.harness import error, leaving, on, torch
+from torch_backend.harness import LARGE, error, leaving, on, torch
 
 
 def resnet18(target):
     """Narrower on the CPU, where its kernels would take a minute to compile and run."""
-    width = 64 if target.device == "cuda" or os.environ.get("HIPGRAPH_LARGE_TESTS") else 8
+    width = 64 if target.device == "cuda" or LARGE else 8
     config = transformers.ResNetConfig(
         layer_type="basic", depths=[2] * 4, embedding_size=width, hidden_sizes=[width << stage for stage in range(4)]
     )

@@ -120,6 +120,11 @@ def power(at: Site, a: Operand, b: Operand) -> Tensor:
     return at.g.pow(x, at.promoted(b))
 
 
+@converts("exp2", "prims.exp2")
+def exp2(at: Site, x: Tensor) -> Tensor:
+    return power(at, 2, x)
+
+
 @converts("where.self", "prims.where")
 def where(at: Site, condition: Tensor, a: Operand, b: Operand) -> Tensor:
     return at.g.binary_select(at.cast(a, at.dtype), at.cast(b, at.dtype), condition)
