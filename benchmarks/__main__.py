@@ -5,6 +5,7 @@ the images of a channels-last row both that way and as NCHW, and its better time
 
 The engine opencl:N is opencl on that device, with pyopencl arrays. With --device cuda, opencl means opencl:0.
 The engine torch.compile is the PyTorch form of a row through hipgraph's backend, with frozen weights.
+The engine onnx is its ONNX form, imported.
 """
 
 import argparse
@@ -35,7 +36,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--rows", nargs="+", help="names, patterns or groups (default: all of the device's)")
     parser.add_argument("--peers", nargs="*", choices=sorted(set().union(*PEERS.values())), help=f"default: {PEERS}")
     parser.add_argument(
-        "--engines", nargs="+", help="E, all or torch.compile, or one with +tuned; the ratio is the first one's"
+        "--engines", nargs="+", help="E, all, onnx or torch.compile, or one with +tuned; the ratio is the first one's"
     )
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many rows compile at a time")
     parser.add_argument("--timeout", type=float, default=900, help="seconds that a row may take to compile, or to run")
@@ -71,7 +72,9 @@ def list_jobs(args: argparse.Namespace, empty_folder: Path) -> list[Job]:
         threads = {"TORCHINDUCTOR_COMPILE_THREADS": str(min(8, os.cpu_count()) if row.is_model else 1)}
         jobs.append(Job(row.name, "row", (row.name, device, args.engines, args.peers), threads, is_tidy))
     if "host" in args.rows:
-        jobs += [Job(f"host time, {style}", "call", (style, device, engine), {}) for style in ("bind", "plan(...)")]
+        jobs += [
+            Job(f"host time, {style}", "call", (style, device, engine), {}) for style in ("bind", "plan(...)", "hg.jit")
+        ]
     if "build" in args.rows:
         name = "resnet50-b1" if device == "cuda" else "cpu-resnet50-b1"
         caches = {variable: str(empty_folder / variable) for variable in CACHES}

@@ -21,6 +21,7 @@ from benchmarks.rows import ROWS
 
 TUNED = "+tuned"
 NCHW = " nchw"
+THROUGH_ONNX = "onnx"
 THROUGH_TORCH = "torch.compile"
 
 
@@ -44,6 +45,12 @@ def row(name, device, engines, peer_names):
         with isolated(engine):
             if engine.startswith(THROUGH_TORCH):
                 calls[engine] = peers.through_hipgraph(case, autotune=engine.endswith(TUNED))
+                return
+            if engine.startswith(THROUGH_ONNX):
+                from benchmarks.onnx_layers import imported
+
+                graph, arrays = imported(case)
+                calls[engine] = partial(ours, _build(graph, engine.replace(THROUGH_ONNX, "all"), device).bind(arrays))
                 return
             plan = _build(case.graph, engine, device)
             if plan.device.id.startswith("opencl:"):
@@ -156,6 +163,8 @@ def call(style, device, engine):
     (g.tensor_like(a, name="a") + g.tensor_like(b, name="b")).set_output(True).set_name("c")
     plan = _build(g, engine, device)
     run = plan.bind({"a": a, "b": b, "c": c}) if style == "bind" else partial(plan, a=a, b=b)
+    if style == "hg.jit":
+        run = partial(hg.jit(lambda g, a, b: {"c": a + b}, engine=plan.engines), a, b)
     results = run()
     torch.testing.assert_close(results["c"] if results else c, a + b)
     yield

@@ -6,6 +6,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+import hipgraph as hg
+
 _OPSET = helper.make_opsetid("", 21)
 
 
@@ -48,7 +50,8 @@ class OnnxLayers:
         return self.node("Relu", x)
 
     def relu6(self, x):
-        return self.node("Clip", x, np.float32(0), np.float32(6))
+        real = self._data_type if self._data_type.kind == "f" else np.float32
+        return self.node("Clip", x, *np.array([0, 6], real))
 
     def gelu(self, x):
         return self.node("Gelu", x)
@@ -138,6 +141,17 @@ def model(case, inputs: dict[str, np.ndarray], outputs: dict[str, np.ndarray], c
     for (name, y), result in zip(outputs.items(), results if isinstance(results, tuple) else (results,), strict=True):
         net.output(name, y, turned(result, y, [0, 2, 3, 1]))
     return helper.make_model_gen_version(net.graph, opset_imports=[_OPSET]).SerializeToString()
+
+
+def imported(case):
+    """The case as hipgraph imports it from ONNX, and the case's own arrays in the form that this graph takes."""
+    channels_last = case.row.channels_last
+    arrays = {name: x.permute(0, 2, 3, 1) if channels_last and x.ndim == 4 else x for name, x in case.arrays.items()}
+    inputs, outputs = (
+        {t.name: np.broadcast_to(np.zeros((), t.data_type.numpy), arrays[t.name].shape) for t in side}
+        for side in (case.graph.inputs, sorted(case.graph.outputs, key=lambda t: t.name))
+    )
+    return hg.onnx.load(model(case, inputs, outputs, channels_last)), arrays
 
 
 def _describe(name, array):

@@ -217,7 +217,11 @@ def attention(q, k, v):
     attend, bias = F.scaled_dot_product_attention, (q @ k.mT).detach() / 4
     return (
         [attend(q, k, v), attend(q, k, v, is_causal=True, scale=0.2), attend(k, k, v, is_causal=True)],
-        [attend(q, k, v, bias[:, :1]), attend(q, k, v, bias > 0.5), attend(q, k[:, :2], v[:, :2], enable_gqa=True)],
+        [
+            attend(q, k, v, bias[:, :1]),
+            attend(q, k, v, q[..., :7] > 0.5),
+            attend(q, k[:, :2], v[:, :2], enable_gqa=True),
+        ],
         [attend(q, k, v, q @ k.mT / 4), attend(q[0], k[0], v[0])],
     )
 
@@ -252,7 +256,10 @@ def test_indices_and_integers_survive_the_compiler(target, name):
 def test_doubles_keep_their_precision(target, name):
     function, inputs = CASES[name][0], operands(name, target, torch.float64)
     with leaving(), torch.inference_mode():
-        assert_same(target.compile(function)(*inputs), function(*inputs), rtol=1e-12, atol=1e-12)
+        got = target.compile(function)(*inputs)
+    # PyTorch's CUDA hardswish rounds its sixth to float32, so the CPU is the judge.
+    wanted = function(*(x.detach().cpu() for x in inputs))
+    torch.testing.assert_close(got, wanted, rtol=1e-12, atol=1e-12, check_device=False)
 
 
 @on("numpy")

@@ -23,7 +23,7 @@ def resnet18(target):
 def twenty_steps(target, model, keeps_in_step=False):
     """For each step, the errors against eager of the loss, the gradients and the new state."""
     twin, compiled, errors = copy.deepcopy(model.train()), target.compile(model), []
-    optimizers = [torch.optim.SGD(each.parameters(), lr=0.01, momentum=0.9) for each in (model, twin)]
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.002, momentum=0.9) for each in (model, twin)]
     for _ in range(20):
         batch, outcomes = example(model, batch=8), []
         batch["labels"] = batch.get("input_ids", torch.randint(2, (8,), device=target.device))

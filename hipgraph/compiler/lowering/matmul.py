@@ -17,10 +17,10 @@ def matmul(at: Lowering, op: ops.Matmul) -> None:
     dims, (depth,) = at.dims("c"), axes("r", at.dims("a")[-1:])
     *batch, row = axes("a", dims[:-1])
     uses_matrix_units = operands.on_matrix_units(at, dims[-1].hi, depth.hi + 1)
-    rows, is_constant = dims[-2].hi, operands.is_constant(at, "b")
-    packs = rows > 1 if at.target.is_gpu else is_constant or rows > FEW_ROWS
-    panel, in_panel, column = operands.panels(at, dims[-1], uses_matrix_units or not packs)
     left, right = (broadcast(batch, dims[:-2], at.dims(port)[:-2]) for port in "ab")
+    rows = ir.points(axis for axis in (*batch, row) if not any(axis in place.vars for place in right))  # that share b
+    packs = rows > 1 if at.target.is_gpu else operands.is_constant(at, "b") or rows > FEW_ROWS
+    panel, in_panel, column = operands.panels(at, dims[-1], uses_matrix_units or not packs)
     a, b = operands.factors(at, [depth], uses_matrix_units, a=[*left, row, depth], b=[*right, depth, column])
     if not at.target.is_gpu and a.step(depth) > 1 and dims[-1].hi > 4 * operands.REUSE_WORTH_A_COPY:
         a = operands.copied(at, a, [v for v in (*batch, row, depth) if v in a.stored.vars])
