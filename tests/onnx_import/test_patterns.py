@@ -87,3 +87,9 @@ def test_attention_keeps_the_meaning_of_hidden_rows(engine, guard):
 @pytest.mark.parametrize("tail", ["u = Softmax<axis=1>(a) y = MatMul(u, k)", "u = Softmax(a) y = MatMul(k, u)"])
 def test_not_attention(tail):
     assert "SdpaFwd" not in attention(tail)
+
+
+def test_an_unpool_takes_its_pools_own_index(engine):
+    window = "<kernel_shape=[2], strides=[2]>"
+    body = f"p, i = MaxPool{window}(x) n = Neg(p) y = MaxUnpool{window}(n, i)"
+    assert len(ops(body, engine=engine)) == 3

@@ -46,10 +46,11 @@ def test_a_linear_layer_fuses_with_its_activation(target, plans):
 @pytest.mark.parametrize("name", [name for name in SMALL if name not in ("resnet", "vit", "bert", "gpt2")])
 def test_more_architectures(target, name):
     model = small(name).to(target.device)
-    if name == "mpnet" and target.device == "cuda":  # it makes its position buckets on the default device
-        with torch.device("cuda"):
-            return check(target, model, example(model))
-    check(target, model, example(model))
+    if name == "mpnet" and target.device == "cuda":  # it makes its position buckets on the CPU, which stays PyTorch's
+        with pytest.warns(match="on cpu"), torch.no_grad():
+            torch.testing.assert_close(target.compile(model)(**(inputs := example(model)))[0], model(**inputs)[0])
+    else:
+        check(target, model, example(model))
 
 
 @on(*["opencl"] * LARGE)

@@ -215,15 +215,22 @@ def losses(x, y):
 @case((2, 4, 5, 8), (2, 4, 7, 8), (2, 4, 7, 8))
 def attention(q, k, v):
     attend, bias = F.scaled_dot_product_attention, (q @ k.mT).detach() / 4
+    mask = (q[..., :7] > 0.5) | (torch.arange(7, device=q.device) == 3)
     return (
         [attend(q, k, v), attend(q, k, v, is_causal=True, scale=0.2), attend(k, k, v, is_causal=True)],
         [
             attend(q, k, v, bias[:, :1]),
-            attend(q, k, v, q[..., :7] > 0.5),
+            attend(q, k, v, mask),
             attend(q, k[:, :2], v[:, :2], enable_gqa=True),
         ],
         [attend(q, k, v, q @ k.mT / 4), attend(q[0], k[0], v[0])],
     )
+
+
+@case((2, 4, 5, 8), (2, 4, 7, 8))
+def queries_that_see_no_key(q, k):
+    """Apart, since PyTorch's own 16-bit and float32 kernels for CUDA disagree on them."""
+    return F.scaled_dot_product_attention(q, k, k, q[..., :7] > 1)
 
 
 def operands(name, target, dtype=torch.float32):

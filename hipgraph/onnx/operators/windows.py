@@ -151,7 +151,10 @@ def max_pool(
     if one_of("storage_order", storage_order, 0, 1):
         place = views.take(known(np.arange(math.prod(plane)).reshape(plane, order="F").ravel()), place, 0)
     starts = np.arange(0, x.size, math.prod(plane)).reshape(x.shape[:2] + (1,) * len(plane))
-    return [y, place + known(starts)]
+    counted = place + known(starts)
+    if not storage_order:
+        counted.derived |= {"in_plane": index[0], "pooled": x}
+    return [y, counted]
 
 
 @converts("MaxUnpool")
@@ -169,6 +172,12 @@ def max_unpool(
     shape: Dims = (*x.shape[:2], *plane.tolist())
     # ONNX's text and its reference disagree on whether an index counts in such a shape.
     require(not output_shape or views.ints(output_shape) == shape, "an output_shape other than the inferred one")
+    if "pooled" in index.derived and index.derived["pooled"].shape == shape and index.shape == x.shape:
+        # With its pool's own index, it can run as a gather.
+        own = index.derived["in_plane"]
+        return call(
+            "max_unpool", x, own, window.size, window.stride, output_dim=shape, index_mode="flat", **window.padding
+        )
     flat = (views.reshape(operand, (1, 1, -1)) for operand in (x, index))
     return call("max_unpool", *flat, 1, output_dim=(1, 1, math.prod(shape)), index_mode="flat", shape=shape)
 
