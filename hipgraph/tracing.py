@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial, update_wrapper
 from typing import Any, NamedTuple
 
@@ -35,6 +36,11 @@ class _Slot(int):
     """A place among the outputs."""
 
 
+@dataclass(frozen=True)
+class _Self:
+    instance: object
+
+
 class _Entry(NamedTuple):
     plan: Plan
     picks: list[int]  # for each input of the plan, the call's array
@@ -51,9 +57,13 @@ class Jitted:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Plans stay behind. pickle finds a function by its name, which the decorator has given to this object."""
-        if getattr(sys.modules.get(self.__module__), self._function.__qualname__, None) is self:
+        if getattr(sys.modules.get(self.__module__), getattr(self._function, "__qualname__", ""), None) is self:
             self._function.__qualname__ += ".__wrapped__"
         return Jitted, (self._function, self._dynamic, self._options)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        """As a method, it takes `self` and then the graph."""
+        return self if instance is None else partial(self, _Self(instance))
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
         values: list[Any] = []
@@ -98,7 +108,8 @@ class Jitted:
 
         pending: Iterator[Tensor] = iter(inputs)
         args, named = _mapped((tuple(args), named), is_array, lambda _: next(pending))
-        returned = _mapped(self._function(graph, *args, **named), Tensor.__instancecheck__, output)
+        leading = (args[0].instance, graph, *args[1:]) if args and isinstance(args[0], _Self) else (graph, *args)
+        returned = _mapped(self._function(*leading, **named), Tensor.__instancecheck__, output)
         if not outputs:
             raise InvalidGraphError(f"function {graph.name!r} must return a tensor, or a tuple, list or dict with some")
         return _Trace(graph, inputs, outputs, returned)
@@ -162,13 +173,13 @@ def _signature(trace: _Trace) -> Hashable:
 def _key(value: Any, values: list[Any], arrays: list[Bound]) -> Any:
     """What a plan depends on. The arrays are added to both lists on the way."""
     kind = type(value)
-    if kind is tuple or kind is list:
+    if isinstance(value, tuple | list):
         return kind, *[_key(item, values, arrays) for item in value]
     if is_array(value):
-        values.append(value)
-        arrays.append(bind_array(_ARGUMENT, value, None, True))
+        values.append(value.reshape(1) if getattr(value, "ndim", 1) == 0 else value)  # graphs have no rank 0
+        arrays.append(bind_array(_ARGUMENT, values[-1], None, True))
         return arrays[-1].form[:4]
-    if kind is dict:
+    if isinstance(value, dict):
         return kind, *[(name, _key(item, values, arrays)) for name, item in value.items()]
     return kind, repr(value) if isinstance(value, float | np.floating) else value  # 0.0 equals -0.0, and NaN nothing
 
@@ -177,10 +188,10 @@ def _mapped(value: Any, is_leaf: Callable[[Any], bool], change: Callable[[Any], 
     """The same tuples, lists and dicts, with their leaves changed in order."""
     if is_leaf(value):
         return change(value)
-    if type(value) is dict:
+    if isinstance(value, dict):
         return {name: _mapped(item, is_leaf, change) for name, item in value.items()}
-    if type(value) in (tuple, list):
-        return type(value)([_mapped(item, is_leaf, change) for item in value])
+    if isinstance(value, tuple | list):
+        return getattr(value, "_make", type(value))([_mapped(item, is_leaf, change) for item in value])
     return value
 
 

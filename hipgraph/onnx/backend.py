@@ -38,7 +38,7 @@ class PreparedModel(base.BackendRep):
         autotune: bool = False,
         max_plans: int = 16,
     ) -> None:
-        self._model, self._settings = Model(model), (engine, device, knobs, autotune)
+        self._source, self._model, self._settings = model, Model(model), (engine, device, knobs, autotune)
         self._max_plans = integer("max_plans", max_plans)
         self._inputs = {info.name: info for info in self._model.proto.graph.input}
         self._required = [info.name for info in required_inputs(self._model)]
@@ -47,6 +47,10 @@ class PreparedModel(base.BackendRep):
         self._deciding: set[str] = set()  # the inputs whose values are part of a plan
         self._programs: OrderedDict[Hashable, _Program] = OrderedDict()
         self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Plans stay behind, and external data is read anew."""
+        return PreparedModel, (self._source, *self._settings, self._max_plans)
 
     @property
     def plans(self) -> list[Plan]:

@@ -101,7 +101,8 @@ def _attention(value: Value) -> Iterator[Value]:
                 continue
             if "bias" in names and names["axes"] != (names["bias"].rank - 1,):
                 continue
-            for parts in _matches(["product", ("add", "product", "bias")], scores, names):
+            forms = [("add", "product", "bias")] + ["product"] * ("bias" not in names)  # a guard's bias must be added
+            for parts in _matches(forms[::-1], scores, names):
                 product, scale = _unscaled(parts["product"])
                 for pair in _matches(("matmul", "q", "k"), product, {}):
                     (q, q_scale), (k, k_scale) = _unscaled(pair["q"]), _unscaled(pair["k"])

@@ -76,6 +76,8 @@ class _Writer:
             return
         if not isinstance(node.target, torch._ops.OpOverload):
             raise UnsupportedError
+        if node.target is torch.ops.aten.as_strided.default and _counts_from_an_inputs_storage(node):
+            raise UnsupportedError("an input's place in its storage may differ between calls")
         values = self._inside[node] = self._translated(node)
         taken = [node]
         if isinstance(values, list):
@@ -183,3 +185,11 @@ def _is_literal(node: fx.Node) -> bool:
 
 def _is_view(node: fx.Node) -> bool:
     return _is_view(node.args[0]) if node.target is operator.getitem else getattr(node.target, "is_view", False)
+
+
+def _counts_from_an_inputs_storage(as_strided: fx.Node) -> bool:
+    base, *settings = as_strided.args
+    while base.op == "call_function" and _is_view(base):
+        base = base.args[0]
+    offset = settings[2] if len(settings) > 2 else as_strided.kwargs.get("storage_offset")
+    return base.op == "placeholder" and offset is not None

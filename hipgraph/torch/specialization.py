@@ -3,10 +3,11 @@
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch.nn import Parameter
 
 from hipgraph.torch.forms import Symbols, main_device
 from hipgraph.torch.options import Options
@@ -30,17 +31,33 @@ class ByShape:
         return program(*inputs)
 
 
+class _Instance(NamedTuple):
+    run: ByShape
+    frozen: dict[int, Callable[[], Any]]
+    versions: dict[int, int]  # of the frozen buffers, by slot
+
+
 class ByWeights:
-    """Dynamo gives all instances of a module one graph, but each has constants of its own."""
+    """Dynamo gives all instances of a module one graph, but each has constants of its own.
+
+    A model may update a buffer in another graph, so one that is seen to change becomes an input.
+    """
 
     def __init__(self, module: fx.GraphModule, options: Options, slots: Sequence[int]) -> None:
         self._module, self._options, self._slots = module, options, slots
-        self._instances: dict[tuple[int, ...], ByShape] = {}
+        self._instances: dict[tuple[int, ...], _Instance] = {}
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
         key = tuple([id(inputs[slot]) for slot in self._slots])
         if key not in self._instances:
             forget = partial(self._instances.pop, key)  # once a weight is gone, its id may be reused
-            frozen = {slot: weakref.ref(inputs[slot], forget) for slot in self._slots}
-            self._instances[key] = ByShape(self._module, self._options, frozen)
-        return self._instances[key](inputs)
+            slots = [s for s in self._slots if isinstance(inputs[s], Parameter) or not inputs[s].is_inference()]
+            self._instances[key] = self._instance({s: weakref.ref(inputs[s], forget) for s in slots}, inputs)
+        _, frozen, versions = self._instances[key]
+        if changed := [slot for slot, version in versions.items() if inputs[slot]._version != version]:
+            self._instances[key] = self._instance({s: ref for s, ref in frozen.items() if s not in changed}, inputs)
+        return self._instances[key].run(inputs)
+
+    def _instance(self, frozen: dict[int, Callable[[], Any]], inputs: Sequence[Any]) -> _Instance:
+        versions = {slot: inputs[slot]._version for slot in frozen if not isinstance(inputs[slot], Parameter)}
+        return _Instance(ByShape(self._module, self._options, frozen), frozen, versions)

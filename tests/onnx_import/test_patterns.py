@@ -93,3 +93,9 @@ def test_an_unpool_takes_its_pools_own_index(engine):
     window = "<kernel_shape=[2], strides=[2]>"
     body = f"p, i = MaxPool{window}(x) n = Neg(p) y = MaxUnpool{window}(n, i)"
     assert len(ops(body, engine=engine)) == 3
+
+
+def test_a_guard_adds_no_mask_that_the_scores_lack():
+    guard = "r = ReduceMax<axes=[-1]>(mask) e = Equal(r, lowest) w = Where(e, zero, u)"
+    constants = "o = Sub(zero, one) lowest = Div(o, zero)"
+    assert "SdpaFwd" not in attention(f"{constants} u = Softmax(d) {guard} y = MatMul(w, k)")

@@ -1,6 +1,7 @@
 """hg.jit."""
 
 import pickle
+from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -129,3 +130,19 @@ def test_it_pickles_and_keeps_its_name():
     x, twin = whole(3, 3), pickle.loads(pickle.dumps(affine))
     assert_array_equal(twin(x, x, 1), x @ x + 1)
     assert (twin.__name__, twin.__doc__) == ("affine", "A product and a shift.")
+
+
+def test_methods_named_tuples_and_arrays_without_axes():
+    pair = namedtuple("pair", "low high")
+
+    class Scaler:
+        def __init__(self, factor):
+            self.factor = factor
+
+        @hg.jit
+        def spread(self, g, given):
+            return pair(given.low * self.factor, given.low + given.high)
+
+    given = pair(np.float32([1, 2]), np.array(5, np.float32))
+    results = [Scaler(factor).spread(given) for factor in (2, 3)]
+    assert [(result.low.tolist(), result.high.tolist()) for result in results] == [([2, 4], [6, 7]), ([3, 6], [6, 7])]

@@ -210,10 +210,38 @@ def test_changed_weights_are_seen_unless_frozen(target, plans, freezing):
     with leaving(), torch.no_grad():
         compiled(x)
         model[0].weight *= 2
-        model[1].running_mean -= 1
         x += 1
         assert_same(compiled(x), (original if freezing else model)(x))
     assert [len(plan.inputs) for plan in plans] == [1 if freezing else 7]
+
+
+@on("numpy")
+def test_a_buffer_that_another_graph_updates_is_not_frozen(target):
+    class Counting(torch.nn.Module):
+        def forward(self, x):
+            self.total.add_(x)
+            torch._dynamo.graph_break()
+            return x * self.total
+
+    model, ones = Counting(), torch.ones(1, device=target.device)
+    model.register_buffer("total", ones * 0)
+    compiled = target.compile(model, fullgraph=False, freezing=True)
+    with torch.no_grad():
+        assert [compiled(ones).item() for _ in range(3)] == [1, 2, 3]
+
+
+@on("numpy")
+def test_integer_powers_are_exact(target):
+    compiled = target.compile(lambda x: x**4)
+    with leaving("aten.pow"):
+        assert compiled(torch.tensor([65, 101], device=target.device)).tolist() == [65**4, 101**4]
+
+
+@on("numpy")
+def test_a_storage_offset_counts_from_the_storage_of_each_call(target):
+    compiled, values = target.compile(lambda x: x.as_strided((2,), (1,), 4) + 1), torch.arange(20.0).to(target.device)
+    with leaving("aten.as_strided"):
+        assert [compiled(values[start : start + 8]).tolist() for start in (0, 2)] == [[5, 6], [5, 6]]
 
 
 @on("numpy")

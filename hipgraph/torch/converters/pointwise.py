@@ -117,6 +117,7 @@ def power(at: Site, a: Operand, b: Operand) -> Tensor:
             return x * x * x
         case 0.5 | -0.5 | -1 if at.dtype.is_floating_point:
             return at.g.pointwise({0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}[b], x)
+    require(at.dtype.is_floating_point, "a power of integers would be rounded")
     return at.g.pow(x, at.promoted(b))
 
 
