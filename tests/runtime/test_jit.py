@@ -44,7 +44,8 @@ def test_a_convolution_and_pool_match_pytorch(engine):
 
 
 @pytest.mark.gpu
-def test_cupy_arrays_stay_on_their_device():
+@pytest.mark.parametrize("engine", ["cupy"], indirect=True)
+def test_cupy_arrays_stay_on_their_device(engine):
     cupy, x, w = need_module("cupy", "gpu"), whole(5, 4), whole(4, 3)
     y = affine(cupy.asarray(x), cupy.asarray(w), 2)
     assert isinstance(y, cupy.ndarray)
