@@ -13,7 +13,9 @@ def is_required(kind):
 
 def need(is_met, reason, kind="tools"):
     if not is_met:
-        (pytest.fail if is_required(kind) else pytest.skip)(reason)
+        if is_required(kind):
+            pytest.fail(reason)
+        pytest.skip(reason, allow_module_level=True)
 
 
 def need_module(name, kind="tools"):
