@@ -1,17 +1,18 @@
 """Writes a stage's loops, as its schedule says, in a C-like dialect."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial, reduce
 
 from hipgraph.compiler import ir
 from hipgraph.compiler.codegen.dialect import Dialect
+from hipgraph.compiler.codegen.function import finished
 from hipgraph.compiler.codegen.native_memory import NativeMover
 from hipgraph.compiler.codegen.schedule import Schedule, accesses, memory_order
 from hipgraph.compiler.codegen.writer import INDEX, Writer
-from hipgraph.compiler.ir import Buffer, Expr, Reducer, Stage, State, Store, Type
-from hipgraph.compiler.kernel import Kernel, kernel_name, parameters
+from hipgraph.compiler.ir import Expr, Reducer, Stage, State, Store
+from hipgraph.compiler.kernel import Kernel, parameters
 
 UNROLLED_TRIPS = 8  # of a team along a row, which then stays in registers between sweeps
 EVEN_SHARE = 6  # pieces in each run on a CPU, so that one more or less does not matter
@@ -41,7 +42,6 @@ class _Nest:
         # Neighbouring threads must touch neighbouring memory: a team's along a row, or else those of other teams.
         self.member = self.thread % schedule.team if schedule.along_rows else self.thread // self.teams
         self.has_vector_before = ir.TRUE  # whether this thread also does the tile before, along the lanes
-        self.shared: dict[Type, int] = {}
 
     def kernel(self) -> Kernel:
         with self._runs() if self.schedule.items else self._points() as (blocks, is_active, groups):
@@ -53,14 +53,7 @@ class _Nest:
                 ).append(store)
             for variables, members in sweeps.items():
                 self._store(variables, members)
-        name, buffers = kernel_name(self.stage), self.out.all_buffers()
-        *definitions, function = self._source(name, buffers)
-        source, tensors = "\n".join([*definitions, function]), [buffer.tensor for buffer in buffers]
-        params, schedule = list(self.out.params), self.schedule
-        local_bytes = sum(size * type.storage.itemsize for type, size in self.shared.items())
-        return Kernel(
-            name, source, self.stage, tensors, params, groups, schedule.threads, str(schedule), definitions, local_bytes
-        )
+        return finished(self.out, self.stage, groups, self.schedule.threads, str(self.schedule))
 
     @contextmanager
     def _runs(self) -> Iterator[tuple[list[Expr], Expr, Expr]]:
@@ -74,12 +67,12 @@ class _Nest:
         group = self._group(groups)
         begin, end = group * total // groups, (group + 1) * total // groups
         with ExitStack() as loops:
-            run = loops.enter_context(self._loop(total, bounds=(begin, end)))
+            run = loops.enter_context(self.out.loop(total, bounds=(begin, end)))
             for place, axis in enumerate(list(self.steps)[:shared]):
                 if axis is self.schedule.vector:
                     self.has_vector_before = run - ir.volume(self.counts[place + 1 : shared]) >= begin
             position = ir.unravel(run, self.counts[:shared])
-            yield position + [loops.enter_context(self._loop(n)) for n in self.counts[shared:]], ir.TRUE, groups
+            yield position + [loops.enter_context(self.out.loop(n)) for n in self.counts[shared:]], ir.TRUE, groups
 
     @contextmanager
     def _points(self) -> Iterator[tuple[list[Expr], Expr, Expr]]:
@@ -170,7 +163,7 @@ class _Nest:
             for expr in ir.postorder(arrays.values(), lambda e: held not in e.vars):
                 for shared in (arg for arg in expr.args if held not in arg.vars):
                     self.out.value(shared)
-            with self._loop(held.extent) as index:
+            with self.out.loop(held.extent) as index:
                 self.out.assign(*(ir.substitute(list(side), {held: index}) for side in (arrays, arrays.values())))
         rest = [register for register in updates if register not in arrays]
         self.out.assign(rest, [updates[register] for register in rest])
@@ -208,7 +201,7 @@ class _Nest:
             return other
         row = f"l * {threads} + " if out.is_vector(value) else ""
         size = threads * (self.schedule.width if row else 1)
-        self.shared[value.type] = max(self.shared.get(value.type, 0), size)
+        out.shared[value.type] = max(out.shared.get(value.type, 0), size)
         array, thread = f"shared_{value.type.value}", out.value(self.thread)
         out.for_lanes(value, f"{array}[{row}{thread}] = {text};")
         out.line(self.dialect.barrier)
@@ -255,7 +248,7 @@ class _Nest:
             if not self._is_spread():
                 looped = self._looped(variables, copies)
                 is_trimmed = bool(reductions) and len(looped) == len(variables)
-                places = [[loops.enter_context(self._loop(v.extent))] for v in looped[: len(looped) - is_trimmed]]
+                places = [[loops.enter_context(self.out.loop(v.extent))] for v in looped[: len(looped) - is_trimmed]]
                 if is_trimmed:
                     opened = {v: index for v, (index,) in zip(looped, places, strict=False)}
                     places.append(loops.enter_context(self._live_loop(ir.substitute(reductions, opened))))
@@ -272,7 +265,7 @@ class _Nest:
                 passes = [ir.const(trip) for trip in range(trips.hi)]
             else:
                 at_once = self.schedule.at_once if reductions else 1
-                trip = loops.enter_context(self._loop(ir.ceildiv(trips, at_once), self.dialect.long_loop))
+                trip = loops.enter_context(self.out.loop(ir.ceildiv(trips, at_once), self.dialect.long_loop))
                 passes = [trip * at_once + number for number in range(at_once)]
             visits = []
             for trip in passes:
@@ -296,42 +289,5 @@ class _Nest:
         ranges = [ir.live_range(reduction, [self.lane]) for reduction in reductions]
         begin = reduce(partial(ir.apply, "min"), dict.fromkeys(live.begin for live in ranges))
         end = reduce(partial(ir.apply, "max"), dict.fromkeys(live.end for live in ranges))
-        with self._loop(extent // step, bounds=(begin // step, ir.ceildiv(end, step))) as index:
+        with self.out.loop(extent // step, bounds=(begin // step, ir.ceildiv(end, step))) as index:
             yield [index * step + offset for offset in range(step)]
-
-    @contextmanager
-    def _loop(self, extent: Expr, pragma: str = "", bounds: tuple[Expr, Expr] | None = None) -> Iterator[Expr]:
-        name, (begin, end) = self.out.fresh("i"), map(self.out.value, bounds or (ir.ZERO, extent))
-        index = ir.var(name, extent)
-        if pragma:
-            self.out.line(pragma)
-        with self.out.block(f"for ({INDEX} {name} = {begin}; {name} < {end}; ++{name})"):
-            self.out.bind(index, name)
-            yield index
-
-    def _source(self, name: str, buffers: Mapping[Buffer, str]) -> list[str]:
-        """The definitions that the function needs, and then the function."""
-        dialect, out = self.dialect, self.out
-        declared, opening = [], [dialect.entry] * bool(dialect.entry)
-        for buffer, label in buffers.items():
-            const = "" if buffer in self.stage.writes else "const "
-            pointer = dialect.pointer.format(type=const + out.storage_name(buffer.data_type))
-            if dialect.takes_offsets:
-                declared += [f"{pointer} {dialect.restrict} {label}_base", f"{dialect.int64} {label}_offset"]
-                opening.append(f"{pointer} {label} = {label}_base + {label}_offset / {buffer.data_type.itemsize};")
-            else:
-                declared.append(f"{pointer} {dialect.restrict} {label}")
-        declared += [
-            f"{dialect.int64 if p.type is Type.INDEX else out.type_name(p.type)} {n}" for p, n in out.params.items()
-        ]
-        opening += [f"{dialect.shared} {out.type_name(t)} shared_{t.value}[{size}];" for t, size in self.shared.items()]
-        lines = [
-            f"{dialect.kernel.format(threads=self.schedule.threads)} {name}({', '.join(declared)}) {{",
-            *(f"  {line}" for line in opening),
-            *out.lines,
-            "}\n",
-        ]
-        parts = [dialect.prelude, *out.helpers, "\n".join(lines)]
-        if any("double" in part for part in parts):
-            parts.insert(0, dialect.double_prelude)
-        return [part.replace(INDEX, "int" if out.largest_index < 2**31 else dialect.int64) for part in parts if part]

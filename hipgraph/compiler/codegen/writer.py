@@ -44,17 +44,21 @@ class Writer:
 
     def __init__(self, dialect: Dialect, buffers: Mapping[Buffer, str], lane: Expr) -> None:
         self.dialect, self.buffers, self.lane = dialect, buffers, lane
+        self.shared: dict[Type, int] = {}  # the length of an array that the group shares, for each type
         self.far: Collection[Buffer] = ()  # these two are as in `Schedule`
         self.streamed: Collection[Buffer] = ()
-        self.width = lane.hi + 1
         self.lines: list[str] = []
         self.params: dict[Expr, str] = {}
         self.helpers: dict[str, None] = {}
         if not dialect.native_vectors:
-            self.helpers[f'#define EACH_LANE _Pragma("unroll") for (int l = 0; l < {self.width}; ++l)'] = None
+            self.helpers['#define LANES(n) _Pragma("unroll") for (int l = 0; l < n; ++l)'] = None
         self.largest_index = 0
         self._names: ChainMap[Expr, str] = ChainMap()
         self._count = 0
+
+    @property
+    def width(self) -> int:
+        return self.lane.hi + 1
 
     def line(self, text: str) -> None:
         self.lines.append("  " * len(self._names.maps) + text)
@@ -66,6 +70,16 @@ class Writer:
         yield
         self._names = self._names.parents
         self.line("}")
+
+    @contextmanager
+    def loop(self, extent: Expr, pragma: str = "", bounds: tuple[Expr, Expr] | None = None) -> Iterator[Expr]:
+        name, (begin, end) = self.fresh("i"), map(self.value, bounds or (ir.ZERO, extent))
+        index = ir.var(name, extent)
+        if pragma:
+            self.line(pragma)
+        with self.block(f"for ({INDEX} {name} = {begin}; {name} < {end}; ++{name})"):
+            self.bind(index, name)
+            yield index
 
     def fresh(self, prefix: str = "v") -> str:
         self._count += 1
@@ -126,7 +140,7 @@ class Writer:
         self.for_lanes(register, f"{self.value(register)} = {text};")
 
     def for_lanes(self, model: Expr, statement: str) -> None:
-        self.line(f"EACH_LANE {statement}" if self.is_vector(model) else statement)
+        self.line(f"LANES({self.width}) {statement}" if self.is_vector(model) else statement)
 
     def all_buffers(self) -> dict[Buffer, str]:
         """With any that the statements added."""
@@ -276,7 +290,7 @@ class Writer:
         name, type = self.fresh(), self.type_name(expr.type)
         is_vector = self.is_vector(expr)
         self.line(
-            f"{type} {name}[{self.width}]; EACH_LANE {name}[l] = {formula};"
+            f"{type} {name}[{self.width}]; LANES({self.width}) {name}[l] = {formula};"
             if is_vector
             else f"{type} {name} = {formula};"
         )
@@ -328,11 +342,13 @@ class Writer:
     def _load_run(self, load: Expr, start: Expr) -> str:
         name, move = self._words(load.attr, start, load.args[0], "const ")
         if load.args[0] is not ir.TRUE:
-            self.line(f"EACH_LANE {name}.e[l] = 0;")
+            self.line(f"LANES({self.width}) {name}.e[l] = 0;")
         move("{word} = {memory};")
         return self._variable(load, self._widened(f"{name}.e[l]", load.attr.data_type))
 
     def _store_run(self, store: Store, start: Expr) -> None:
         name, move = self._words(store.buffer, start, store.mask, "")
-        self.line(f"EACH_LANE {name}.e[l] = {self._narrowed(self.value(store.value), store.buffer.data_type)};")
+        self.line(
+            f"LANES({self.width}) {name}.e[l] = {self._narrowed(self.value(store.value), store.buffer.data_type)};"
+        )
         move("{memory} = {word};")
