@@ -4,8 +4,8 @@ The peers are PyTorch and, on the CPU, ONNX Runtime and OpenVINO, from the `benc
 the images of a channels-last row both that way and as NCHW, and its better time counts.
 
 The engine opencl:N is opencl on that device, with pyopencl arrays. With --device cuda, opencl means opencl:0.
-The engine torch.compile is the PyTorch form of a row through hipgraph's backend, with frozen weights.
-The engine onnx is its ONNX form, imported.
+The engines hg.jit, onnx and torch.compile run a row through that interface, on cupy or, on the CPU, on opencl.
+Weights are frozen, but in training. A contender for which a row has no form shows a dash.
 """
 
 import argparse
@@ -36,7 +36,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--rows", nargs="+", help="names, patterns or groups (default: all of the device's)")
     parser.add_argument("--peers", nargs="*", choices=sorted(set().union(*PEERS.values())), help=f"default: {PEERS}")
     parser.add_argument(
-        "--engines", nargs="+", help="E, all, onnx or torch.compile, or one with +tuned; the ratio is the first one's"
+        "--engines",
+        nargs="+",
+        help="an engine, all or an interface, each perhaps with +tuned; the ratio is the first one's",
     )
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many rows compile at a time")
     parser.add_argument("--timeout", type=float, default=900, help="seconds that a row may take to compile, or to run")
@@ -68,7 +70,7 @@ def list_jobs(args: argparse.Namespace, empty_folder: Path) -> list[Job]:
     is_tidy = not any("compile" in name or name == "max-autotune" for name in (*args.peers, *args.engines))
     jobs = [Job("machine", "machine", (device,), {}, is_tidy)]
     # A wave waits for its slowest compilation, so the models go together. Only they repay a pool of compilers.
-    for row in sorted((ROWS[name] for name in args.rows if name in ROWS), key=lambda row: row.is_model):
+    for row in sorted((ROWS[name] for name in args.rows if name in ROWS), key=lambda row: not row.is_model):
         threads = {"TORCHINDUCTOR_COMPILE_THREADS": str(min(8, os.cpu_count()) if row.is_model else 1)}
         jobs.append(Job(row.name, "row", (row.name, device, args.engines, args.peers), threads, is_tidy))
     if "host" in args.rows:

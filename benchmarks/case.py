@@ -6,8 +6,8 @@ import re
 import torch
 
 from benchmarks.exact import FLOAT32_ERROR, ExactLayers, NudgedLayers
-from benchmarks.peers import Module, TorchLayers, configure
-from benchmarks.row import Index, Offsets, Picks, Row
+from benchmarks.peers import Module, TorchLayers, TrainingStep, configure
+from benchmarks.row import Index, Labels, Offsets, Picks, Row, Tokens
 from hipgraph import ops
 
 # The relative error that is always allowed: a few roundings of the type, or a long float32 sum.
@@ -25,11 +25,13 @@ class Case:
         configure()
         self.row, self.device, self.dtype = row, device, getattr(torch, row.data_type)
         self.graph, self.weights = row.graph_and_weights()
-        self._weights = [torch.from_numpy(w).to(device, self.dtype) for w in self.weights]
-        outputs = sorted(self.graph.outputs, key=lambda tensor: tensor.name)  # in the order of the peers' results
+        weight_type = torch.float32 if row.is_training else self.dtype
+        self.peer_weights = [torch.from_numpy(w).to(device, weight_type) for w in self.weights]
+        outputs = sorted(self.graph.outputs, key=lambda t: int(t.name[1:]))  # in the order of the peers' results
         self.outputs = [self._empty(tensor) for tensor in outputs]
-        arrays = [self._empty(tensor) for tensor in self.graph.tensors if re.fullmatch(r"x\d+", tensor.name)]
-        self.arrays = {tensor.name: arrays[int(tensor.name[1:])] for tensor in self.graph.inputs}
+        self.inputs = arrays = [self._empty(t) for t in self.graph.tensors if re.fullmatch(r"x\d+", t.name)]
+        given = {"x": arrays, "w": self.peer_weights}
+        self.arrays = {tensor.name: given[tensor.name[0]][int(tensor.name[1:])] for tensor in self.graph.inputs}
         self.arrays |= {tensor.name: array for tensor, array in zip(outputs, self.outputs, strict=True)}
         torch.manual_seed(0)
         self.peer_inputs = [_fill(dim, array, arrays[0]) for dim, array in zip(row.inputs, arrays, strict=False)]
@@ -38,15 +40,19 @@ class Case:
             for value, array in zip(self._exactly(row.saved), arrays[len(row.inputs) :], strict=True):
                 array.copy_(value.reshape(array.shape))
                 self.peer_inputs.append(array.reshape(value.shape) if value.is_floating_point() else value)
-        self._expected = self._exactly(row.final_work)
+        self._expected = self._exactly(row.work if row.is_training else row.final_work)
         self._tolerance = _TOLERANCE[self.dtype]
         if row.is_quantized:  # one value that rounds the other way is a whole step off, and moves many later ones
             self._tolerance = max(self._tolerance, 2 * self._error(self._exactly(row.final_work, NudgedLayers)))
         elif row.is_model:  # errors grow with depth, and a rounding may move a pool's index
             self._tolerance = max(self._tolerance, 2 * self._error(self.module()(*self.peer_inputs)))
 
-    def module(self, layers=TorchLayers) -> Module:
-        return Module(self.row.work, self._weights, layers)
+    def module(self, layers=TorchLayers) -> Module | TrainingStep:
+        return self._module(self.row.work, self.peer_weights, layers)
+
+    def results_of(self, bound) -> list[torch.Tensor]:
+        bound()
+        return self.outputs
 
     def poison(self) -> None:
         for array in self.outputs:
@@ -67,14 +73,17 @@ class Case:
     @property
     def nbytes(self) -> int:
         """The least that must cross the memory bus."""
-        return sum(array.nbytes for array in (*self.arrays.values(), *self._weights))
+        return sum(array.nbytes for array in {*self.arrays.values(), *self.peer_weights})
 
     @property
     def flop(self) -> int:
         return 2 * sum(map(_products, self.graph.nodes))
 
+    def _module(self, work, weights, layers):
+        return TrainingStep(work, weights) if self.row.is_training else Module(work, weights, layers)
+
     def _exactly(self, work, layers=ExactLayers):
-        module = Module(work, [w.to(self._wide) for w in self._weights], layers)
+        module = self._module(work, [w.to(self._wide) for w in self.peer_weights], layers)
         return module(*[x.to(self._wide) if x.dtype in _TOLERANCE else x for x in self.peer_inputs])
 
     def _error(self, results) -> float:
@@ -106,6 +115,8 @@ def _fill(dim, array, first):
         return _flat(array.random_(4), 2 * dim[3])
     if isinstance(dim, Picks):
         return array.random_(len(first))
+    if isinstance(dim, Tokens | Labels):
+        return array.random_(dim.limit)
     if isinstance(dim, Offsets):  # uneven groups, in the multiples of 16 that PyTorch needs
         bounds = [16 * round(first.shape[1] / 16 * (number / len(array)) ** 1.5) for number in range(len(array) + 1)]
         array.view(-1).copy_(torch.tensor(bounds[:-1]))

@@ -17,12 +17,12 @@ import torch
 import hipgraph as hg
 from benchmarks import onnx_peers, peers, timing
 from benchmarks.case import Case
+from benchmarks.interfaces import INTERFACES
+from benchmarks.layers import NotWrittenError
 from benchmarks.rows import ROWS
 
 TUNED = "+tuned"
 NCHW = " nchw"
-THROUGH_ONNX = "onnx"
-THROUGH_TORCH = "torch.compile"
 
 
 def row(name, device, engines, peer_names):
@@ -32,25 +32,17 @@ def row(name, device, engines, peer_names):
     def isolated(contender):
         try:
             yield
+        except NotWrittenError:
+            pass
         except Exception as error:
             if contender in engines:
                 traceback.print_exc(limit=-6)
             problems[contender] = f"{type(error).__name__}: {error}"
 
-    def ours(call):
-        call()
-        return case.outputs
-
     def add(engine):
         with isolated(engine):
-            if engine.startswith(THROUGH_TORCH):
-                calls[engine] = peers.through_hipgraph(case, autotune=engine.endswith(TUNED))
-                return
-            if engine.startswith(THROUGH_ONNX):
-                from benchmarks.onnx_layers import imported
-
-                graph, arrays = imported(case)
-                calls[engine] = partial(ours, _build(graph, engine.replace(THROUGH_ONNX, "all"), device).bind(arrays))
+            if through := INTERFACES.get(engine.removesuffix(TUNED)):
+                calls[engine] = through(case, "opencl" if device == "cpu" else "cupy", engine.endswith(TUNED))
                 return
             plan = _build(case.graph, engine, device)
             if plan.device.id.startswith("opencl:"):
@@ -58,7 +50,7 @@ def row(name, device, engines, peer_names):
 
                 residents[engine] = Resident(case, plan.device.stream(None))
             bound = plan.bind(residents.get(engine, case).arrays)
-            calls[engine], workspace[engine] = partial(ours, bound), plan.workspace_size
+            calls[engine], workspace[engine] = partial(case.results_of, bound), plan.workspace_size
 
     # PyTorch keeps cuDNN's choices per thread, so those made while other rows share the GPU end with this one.
     with ThreadPoolExecutor(1) as thread:

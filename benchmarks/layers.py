@@ -1,4 +1,4 @@
-"""The layers that workloads are written in, as hipgraph nodes. `TorchLayers` and `OnnxLayers` mirror them."""
+"""The layers that workloads are written in, as hipgraph nodes. The other `Layers` classes mirror them."""
 
 import math
 from itertools import compress
@@ -6,6 +6,7 @@ from itertools import compress
 import numpy as np
 
 import hipgraph as hg
+from benchmarks.training import Tape
 from hipgraph.plugin import layout
 
 SCALE = 2**-5  # with a power of two and no zero point, every way to quantize rounds alike
@@ -13,34 +14,81 @@ BLOCK = 32
 EPSILON = 1e-5  # the default of every library here
 
 
+class NotWrittenError(NotImplementedError):
+    """A row has no form for this contender, which is no failure."""
+
+
+def padding(size: int) -> int:
+    """An odd filter with stride 1 keeps the size. An even one cuts patches."""
+    return size // 2 if size % 2 else 0
+
+
+def completed(dim, old):
+    """The dims of a reshape, in which 0 keeps the old one."""
+    return [extent or old[axis] for axis, extent in enumerate(dim)]
+
+
 class GraphLayers:
     """Adds layers to a graph. Their weights are seeded, and are kept in order of use for the peers."""
 
-    def __init__(self, graph: hg.Graph, data_type: str, channels_last: bool) -> None:
+    def __init__(self, graph: hg.Graph, data_type: str, channels_last: bool, trainables=()) -> None:
         self.g, self.data_type, self.channels_last = graph, hg.DataType.parse(data_type), channels_last
         self.weights: list[np.ndarray] = []
-        self._rng = np.random.default_rng(0)
+        self._rng, self._trainables = np.random.default_rng(0), list(trainables)
 
     def conv(self, x, channels, size, stride=1, groups=1, bias=True):
-        """Pads so that a stride of 1 keeps the size. He's scaling keeps activations near 1."""
-        dim = (channels, x.dim[1] // groups, size, size)
-        filters = self._normal(dim, math.sqrt(2 / math.prod(dim[1:])))
-        y = self.g.conv_fprop(x, self._constant(self._laid_out(filters)), padding=size // 2, stride=stride)
-        return self.g.bias(y, self._constant(self._normal(channels))) if bias else y
+        y = self.g.conv_fprop(x, self._constant(self.filters(x, channels, size, groups)), padding(size), stride)
+        return self.g.bias(y, self._constant(self.normal(channels))) if bias else y
 
     def linear(self, x, features):
-        weight = self._normal((features, x.dim[-1]), math.sqrt(1 / x.dim[-1]))
+        weight = self.normal((features, x.dim[-1]), math.sqrt(1 / x.dim[-1]))
         self.weights.append(weight)
-        return x @ self.g.constant(weight.T.astype(self.data_type.numpy)) + self._constant(self._normal(features))
+        return x @ self.g.constant(weight.T.astype(self.data_type.numpy)) + self._constant(self.normal(features))
 
     def batch_norm(self, x, gain=1.0):
-        mean, variance, scale, bias = (self._normal(x.dim[1]) for _ in range(4))
+        mean, variance, scale, bias = (self.normal(x.dim[1]) for _ in range(4))
         parameters = (mean, np.exp(variance), gain * (1 + scale), bias)
         return self.g.batchnorm_inference_variance_ext(x, *map(self._constant, parameters))
 
     def layer_norm(self, x):
-        scale, bias = 1 + self._normal(x.dim[-1]), self._normal(x.dim[-1])
+        scale, bias = 1 + self.normal(x.dim[-1]), self.normal(x.dim[-1])
         return self.g.layernorm(x, self._constant(scale), self._constant(bias))[0]
+
+    def layer_scale(self, x, gain):
+        return x * self._constant(gain * (1 + self.normal(x.dim[-1])))
+
+    def embedding(self, tokens, rows, width):
+        return self.g.gather(self._constant(self.normal((rows, width), 1)), tokens)
+
+    def add_positions(self, x):
+        return x + self._constant(self.normal(x.dim[1:]))
+
+    def prepend_token(self, x):
+        token = self._constant(self.normal(x.dim[2], 1))
+        return self.g.concat([self.g.broadcast_to(token, (x.dim[0], 1, x.dim[2])), x], 1)
+
+    def first_token(self, x):
+        return self.g.reshape(self.g.slice(x, [None] * 3, [None, 1, None]), x.dim[::2])
+
+    def split(self, x, parts):
+        """Into equal parts of the last axis."""
+        whole, width = [None] * (len(x.dim) - 1), x.dim[-1] // parts
+        return [self.g.slice(x, [*whole, start], [*whole, start + width]) for start in range(0, x.dim[-1], width)]
+
+    def reshape(self, x, dim):
+        return self.g.reshape(x, completed(dim, x.dim))
+
+    def permute(self, x, order):
+        return self.g.transpose(x, order)
+
+    def swish(self, x):
+        return self.g.swish(x)
+
+    def sigmoid(self, x):
+        return self.g.sigmoid(x)
+
+    def tanh(self, x):
+        return self.g.tanh(x)
 
     def relu(self, x):
         return self.g.relu(x)
@@ -109,7 +157,7 @@ class GraphLayers:
         return self.g.layernorm_backward(dy, x, scale, mean, inv_variance)
 
     def rms_norm(self, x):
-        return self.g.rmsnorm(x, self._constant(1 + self._normal(x.dim[-1])))[0]
+        return self.g.rmsnorm(x, self._constant(1 + self.normal(x.dim[-1])))[0]
 
     def rms_norm_statistics(self, x, scale):
         return self.g.rmsnorm(x, scale, forward_phase="training")[1:]
@@ -157,17 +205,32 @@ class GraphLayers:
     def moe_backward(self, dy, x, offsets):
         return self.g.moe_grouped_matmul_bwd(dy, x, offsets)
 
-    def input(self, dim, data_type=None):
+    def training_step(self, work, x, labels):
+        return Tape(self).step(work, x, labels)
+
+    def input(self, dim, data_type=None, name=None):
         order = layout.channels_last_order(4) if self.channels_last and len(dim) == 4 else None
-        return self.g.tensor(*layout.packed(dim, order), data_type or self.data_type, name=f"x{len(self.g.tensors)}")
+        name = name or f"x{len(self.g.tensors)}"
+        return self.g.tensor(*layout.packed(dim, order), data_type or self.data_type, name=name)
+
+    def trainable(self, values):
+        """A weight that is an input. Under `hg.jit` its tensor is there already."""
+        number = len(self.weights)
+        self.weights.append(values)
+        return self._trainables[number] if self._trainables else self.input(values.shape, "float32", f"w{number}")
+
+    def filters(self, x, channels, size, groups):
+        """He's scaling keeps activations near 1."""
+        dim = (channels, x.dim[1] // groups, size, size)
+        return self._laid_out(self.normal(dim, math.sqrt(2 / math.prod(dim[1:]))))
+
+    def normal(self, dim, deviation=0.1):
+        return self._rng.standard_normal(dim, np.float32) * deviation
 
     def _laid_out(self, filters):
         if self.channels_last:
             return np.ascontiguousarray(filters.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
         return filters
-
-    def _normal(self, dim, deviation=0.1):
-        return self._rng.standard_normal(dim, np.float32) * deviation
 
     def _constant(self, values):
         self.weights.append(values)

@@ -7,8 +7,10 @@ import onnx
 from onnx import helper, numpy_helper
 
 import hipgraph as hg
+from benchmarks.layers import NotWrittenError, padding
+from benchmarks.row import Index
 
-_OPSET = helper.make_opsetid("", 21)
+_OPSET = helper.make_opsetid("", 23)
 
 
 @dataclass
@@ -18,6 +20,9 @@ class _Value:
 
     def __add__(self, other):
         return self.net.node("Add", self, other)
+
+    def __mul__(self, other):
+        return self.net.node("Mul", self, other)
 
     def __matmul__(self, other):
         return self.net.node("MatMul", self, other)
@@ -31,13 +36,14 @@ class OnnxLayers:
         self._weights, self._data_type = iter(weights), np.dtype(data_type)
 
     def __getattr__(self, layer):
-        raise NotImplementedError(f"{layer} is not written in ONNX")
+        raise NotWrittenError(f"{layer} is not written in ONNX")
 
     def conv(self, x, channels, size, stride=1, groups=1, bias=True):
         return self._conv(x, self._take(2 if bias else 1), size, stride, groups)
 
     def linear(self, x, features):
-        return self.node("Gemm", x, *self._take(2), transB=1)
+        weight, bias = self._take(2)
+        return x @ weight.T + bias
 
     def batch_norm(self, x, gain=1.0):
         mean, variance, scale, bias = self._take(4)
@@ -46,11 +52,48 @@ class OnnxLayers:
     def layer_norm(self, x):
         return self.node("LayerNormalization", x, *self._take(2))
 
+    def layer_scale(self, x, gain):
+        return x * self._take(1)[0]
+
+    def embedding(self, tokens, rows, width):
+        return self.node("Gather", *self._take(1), tokens)
+
+    def add_positions(self, x):
+        return x + self._take(1)[0]
+
+    def prepend_token(self, x):
+        dim = self.node("Concat", self.node("Shape", x, end=1), np.array([1, 1]), axis=0)
+        return self.node("Concat", self.node("Expand", *self._take(1), dim), x, axis=1)
+
+    def first_token(self, x):
+        return self.node("Gather", x, np.array(0), axis=1)
+
+    def split(self, x, parts):
+        return self.node("Split", x, results=parts, axis=-1, num_outputs=parts)
+
+    def reshape(self, x, dim):
+        return self.node("Reshape", x, np.array(dim))
+
+    def permute(self, x, order):
+        return self.node("Transpose", x, perm=order)
+
+    def attention(self, q, k, v, causal):
+        return self.node("Attention", q, k, v, is_causal=int(causal))
+
+    def swish(self, x):
+        return x * self.sigmoid(x)
+
+    def sigmoid(self, x):
+        return self.node("Sigmoid", x)
+
+    def tanh(self, x):
+        return self.node("Tanh", x)
+
     def relu(self, x):
         return self.node("Relu", x)
 
     def relu6(self, x):
-        real = self._data_type if self._data_type.kind == "f" else np.float32
+        real = np.float32 if self._data_type.kind == "u" else self._data_type
         return self.node("Clip", x, *np.array([0, 6], real))
 
     def gelu(self, x):
@@ -60,7 +103,7 @@ class OnnxLayers:
         return self.node("Softmax", x)
 
     def mean(self, x):
-        return self.node("Reshape", self.node("GlobalAveragePool", x), np.array([0, -1]))
+        return self.reshape(self.node("GlobalAveragePool", x), (0, -1))
 
     def max_pool(self, x):
         return self.node("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
@@ -120,7 +163,7 @@ class OnnxLayers:
         return [next(self._weights).astype(self._data_type) for _ in range(count)]
 
     def _conv(self, x, weights, size, stride, groups):
-        return self.node("Conv", x, *weights, strides=[stride] * 2, pads=[size // 2] * 4, group=groups)
+        return self.node("Conv", x, *weights, strides=[stride] * 2, pads=[padding(size)] * 4, group=groups)
 
     def _cast(self, x, data_type):
         return self.node("Cast", x, to=helper.np_dtype_to_tensor_dtype(np.dtype(data_type)))
@@ -137,14 +180,16 @@ def model(case, inputs: dict[str, np.ndarray], outputs: dict[str, np.ndarray], c
     def turned(value, array, order):
         return net.node("Transpose", value, perm=order) if channels_last and array.ndim == 4 else value
 
-    results = case.row.final_work(net, *(turned(net.input(name, x), x, [0, 3, 1, 2]) for name, x in inputs.items()))
-    for (name, y), result in zip(outputs.items(), results if isinstance(results, tuple) else (results,), strict=True):
+    results = case.row.results(net, *(turned(net.input(name, x), x, [0, 3, 1, 2]) for name, x in inputs.items()))
+    for (name, y), result in zip(outputs.items(), results, strict=True):
         net.output(name, y, turned(result, y, [0, 2, 3, 1]))
     return helper.make_model_gen_version(net.graph, opset_imports=[_OPSET]).SerializeToString()
 
 
 def imported(case):
     """The case as hipgraph imports it from ONNX, and the case's own arrays in the form that this graph takes."""
+    if case.row.is_training or case.row.saved or any(isinstance(dim, Index) for dim in case.row.inputs):
+        raise NotWrittenError("ONNX has no backward pass, and no index into a window")
     channels_last = case.row.channels_last
     arrays = {name: x.permute(0, 2, 3, 1) if channels_last and x.ndim == 4 else x for name, x in case.arrays.items()}
     inputs, outputs = (

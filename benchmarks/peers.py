@@ -6,7 +6,8 @@ import torch
 import torch._inductor.config
 from torch.nn import functional
 
-from benchmarks.layers import BLOCK, EPSILON, SCALE
+from benchmarks.layers import BLOCK, EPSILON, SCALE, NotWrittenError, completed, padding
+from benchmarks.training import LOSS_SCALE
 from hipgraph.torch import FallbackWarning, backend
 
 aten = torch.ops.aten
@@ -28,7 +29,7 @@ class TorchLayers:
         return taken
 
     def conv(self, x, channels, size, stride=1, groups=1, bias=True):
-        return functional.conv2d(x, *self._take(2 if bias else 1), stride=stride, padding=size // 2, groups=groups)
+        return functional.conv2d(x, *self._take(2 if bias else 1), stride=stride, padding=padding(size), groups=groups)
 
     def linear(self, x, features):
         return functional.linear(x, *self._take(2))
@@ -38,6 +39,39 @@ class TorchLayers:
 
     def layer_norm(self, x):
         return functional.layer_norm(x, x.shape[-1:], *self._take(2))
+
+    def layer_scale(self, x, gain):
+        return x * self._take(1)[0]
+
+    def embedding(self, tokens, rows, width):
+        return functional.embedding(tokens, *self._take(1))
+
+    def add_positions(self, x):
+        return x + self._take(1)[0]
+
+    def prepend_token(self, x):
+        return torch.cat([self._take(1)[0].expand(len(x), 1, -1), x], 1)
+
+    def first_token(self, x):
+        return x[:, 0]
+
+    def split(self, x, parts):
+        return x.chunk(parts, -1)
+
+    def reshape(self, x, dim):
+        return x.reshape(completed(dim, x.shape))
+
+    def permute(self, x, order):
+        return x.permute(order)
+
+    def swish(self, x):
+        return functional.silu(x)
+
+    def sigmoid(self, x):
+        return x.sigmoid()
+
+    def tanh(self, x):
+        return x.tanh()
 
     def relu(self, x):
         return functional.relu(x)
@@ -152,6 +186,22 @@ class TracedLayers(TorchLayers):
     uses_plain_ops = True
 
 
+class _TrainedLayers(TorchLayers):
+    """With the casts that `torch.autocast` would add."""
+
+    def conv(self, x, channels, size, stride=1, groups=1, bias=True):
+        return TorchLayers(self._rounded(2 if bias else 1, x)).conv(x, channels, size, stride, groups, bias)
+
+    def linear(self, x, features):
+        return functional.linear(x, *self._rounded(2, x))
+
+    def batch_norm(self, x, gain=1.0):
+        return functional.batch_norm(x, None, None, *self._take(2), training=True)
+
+    def _rounded(self, count, like):
+        return [weight.to(like.dtype) for weight in self._take(count)]
+
+
 def rms_norm_gradients(dy, x, scale, inv_rms):
     normalized, scaled = x * inv_rms, dy * scale
     return inv_rms * (scaled - normalized * (scaled * normalized).mean(-1, keepdim=True)), (dy * normalized).sum(0)
@@ -168,6 +218,30 @@ class Module(torch.nn.Module):
     def forward(self, *inputs):
         results = self.work(self.layers(list(self.weights), self.forwards), *inputs)
         return results if isinstance(results, tuple) else (results,)
+
+    def compiled(self, **options):
+        return torch.compile(self, fullgraph=True, dynamic=False, **options)
+
+
+class TrainingStep(torch.nn.Module):
+    """What `training.Tape` computes, through autograd."""
+
+    def __init__(self, work, weights):
+        super().__init__()
+        self.work, self.weights = work, torch.nn.ParameterList(map(torch.nn.Parameter, weights))
+
+    def loss(self, x, labels):
+        logits = self.work(_TrainedLayers(list(self.weights)), x)
+        return functional.cross_entropy(logits.to(self.weights[0].dtype), labels) * LOSS_SCALE
+
+    def forward(self, *inputs):
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):  # cuDNN's choices are per thread
+            loss = self.loss(*inputs)
+            return loss.detach(), *torch.autograd.grad(loss, list(self.weights))
+
+    def compiled(self, **options):
+        self.loss = torch.compile(self.loss, fullgraph=True, dynamic=False, **options)
+        return self
 
 
 def configure():
@@ -188,17 +262,17 @@ def prepare(peer, case, nchw):
         for weight in module.weights:
             weight.data = weight.contiguous()
     if MODES[peer]:
-        module = torch.compile(module, mode=MODES[peer], fullgraph=True, dynamic=False)
-        with torch.no_grad(), torch._inductor.config.patch(freezing=case.row.is_model):
+        module = module.compiled(mode=MODES[peer])
+        with torch.no_grad(), torch._inductor.config.patch(freezing=case.row.is_model and not case.row.is_training):
             module(*inputs)
     return lambda: module(*inputs)
 
 
-def through_hipgraph(case, autotune):
+def through_hipgraph(case, engine, autotune):
     """The row's call, already compiled by hipgraph's backend. An op that it leaves to PyTorch is an error."""
     _refuse_quantized(case)
-    options = {"engine": "opencl" if case.device == "cpu" else "cupy", "autotune": autotune, "freezing": True}
-    module = torch.compile(case.module(TracedLayers), backend=backend, fullgraph=True, dynamic=False, options=options)
+    options = {"engine": engine, "autotune": autotune, "freezing": not case.row.is_training}
+    module = case.module(TracedLayers).compiled(backend=backend, options=options)
     with torch.no_grad(), warnings.catch_warnings(action="error", category=FallbackWarning):
         module(*case.peer_inputs)
     return lambda: module(*case.peer_inputs)
@@ -206,4 +280,4 @@ def through_hipgraph(case, autotune):
 
 def _refuse_quantized(case):
     if case.row.is_quantized:
-        raise NotImplementedError("quantized rows are not written for PyTorch's integer kernels")
+        raise NotWrittenError("quantized rows are not written for PyTorch's integer kernels")

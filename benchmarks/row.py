@@ -24,6 +24,18 @@ class Picks(tuple):
     data_type = "int64"
 
 
+class Tokens(tuple):
+    """The dims of an input that holds words."""
+
+    data_type, limit = "int64", models.VOCABULARY
+
+
+class Labels(tuple):
+    """The dims of an input that holds the class of each image."""
+
+    data_type, limit = "int64", 1000
+
+
 class Offsets(tuple):
     """The dims of an input that splits the tokens of the first input among experts."""
 
@@ -45,29 +57,38 @@ class Row:
     channels_last: bool = True
     saved: Callable | None = None  # like `work`, but untimed: its results are further inputs
     is_quantized: bool = False  # 8-bit inside; `data_type`, float32 or uint8, is that of the inputs and the result
+    is_training: bool = False  # the last input holds labels, and the results are the loss and the weights' gradients
 
     @cached_property
     def final_work(self) -> Callable:
         """What the contenders run."""
+        if self.is_training:
+            return lambda net, *inputs: net.training_step(self.work, *inputs)
         return Quantized(self.work, self.inputs, self.data_type == "float32") if self.is_quantized else self.work
 
     @property
     def is_model(self) -> bool:
-        return self.work.__module__ == models.__name__
+        return getattr(self.work, "func", self.work).__module__ == models.__name__
+
+    def results(self, net, *inputs) -> tuple:
+        results = self.final_work(net, *inputs)
+        return results if isinstance(results, tuple) else (results,)
 
     def graph(self) -> hg.Graph:
         return self.graph_and_weights()[0]
 
     def graph_and_weights(self) -> tuple[hg.Graph, list[np.ndarray]]:
-        """The graph's first tensors are x0, x1, ..., of which some may be unread. The outputs are y0, y1, ..."""
+        """The graph's first tensors are x0, x1, ..., of which some may be unread. The outputs are y0, y1, ...
+
+        Weights are constants, but in training, where they are the inputs w0, w1, ...
+        """
         net, inputs = self._start()
         if self.saved:
             forward, operands = self._start()
             saved = self.saved(forward, *operands)
             forward.g.validate()
             inputs += [net.g.tensor_like(tensor, name=f"x{number}") for number, tensor in enumerate(saved, len(inputs))]
-        results = self.final_work(net, *inputs)
-        for number, result in enumerate(results if isinstance(results, tuple) else (results,)):
+        for number, result in enumerate(self.results(net, *inputs)):
             result.set_output(True).set_name(f"y{number}")
         return net.g.validate(), net.weights
 

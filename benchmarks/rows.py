@@ -1,7 +1,7 @@
 """The workloads. `ROWS[name].graph()` gives one's hipgraph graph, and needs no PyTorch."""
 
 from benchmarks import families, models
-from benchmarks.row import Index, Row
+from benchmarks.row import Index, Labels, Row, Tokens
 
 
 def conv_relu(channels, size, stride=1, groups=1):
@@ -83,6 +83,7 @@ GROUPS = {
         Row("resnet50-b64", models.resnet50, images(64)),
         Row("mobilenetv2-b1", models.mobilenetv2, images(1)),
         Row("mobilenetv2-b64", models.mobilenetv2, images(64)),
+        Row("vit-b16-b1", models.vit_b16, images(1)),
         Row("segnet-b8", models.segnet, images(8, 352)),
     ],
     # The best peer is close to the floor.
@@ -115,6 +116,13 @@ GROUPS = {
         Row("softmax-large", softmax, [(8192, 5001)]),
         Row("resnet18-b3-nchw-f32", models.resnet18, images(3), "float32", channels_last=False),
         Row("resnet18-b17-bf16", models.resnet18, images(17, 200), "bfloat16"),
+        Row("convnext-t-b3-nchw", models.convnext_tiny, images(3, 200), channels_last=False),
+        Row("convnext-t-b17-bf16", models.convnext_tiny, images(17), "bfloat16"),
+        _nchw("efficientnet-b0-b3-nchw-f32", models.efficientnet_b0, images(3, 201)),
+        Row("efficientnet-b0-b17", models.efficientnet_b0, images(17)),
+        Row("bert-b3-s77-f32", models.bert_base, [Tokens((3, 77))], "float32"),
+        Row("bert-b17-s128-bf16", models.bert_base, [Tokens((17, 128))], "bfloat16"),
+        Row("resnet50-train-b17", models.resnet50, [*images(17), Labels((17,))], is_training=True),
     ],
     "cpu": [
         Row("cpu-pool", pool_with_index, [(8, 64, 112, 112)], "float32"),

@@ -6,13 +6,22 @@ import re
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
 from needs import need_module
 
-from benchmarks import families
+from benchmarks import families, models
+from benchmarks.row import Labels, Tokens
 from benchmarks.rows import ROWS, matmul
+
+SHORTENED = {
+    models.vit_b16: {"depth": 1, "width": 128},
+    models.bert_base: {"depth": 1, "width": 128},
+    models.convnext_tiny: {"depths": (1, 1)},
+    models.efficientnet_b0: {"stages": 3},
+}
 
 
 @pytest.fixture(autouse=True)
@@ -33,6 +42,12 @@ def small_case(name):
     elif row.work.__module__ == families.__name__:  # filters keep their dims, and operands their agreement
         batch, smaller = row.inputs[0][0], {112: 12, 56: 6, 28: 6, 4096: 64, 8192: 96}
         inputs = [type(d)((2 if d[0] == batch else d[0], *(smaller.get(n, n) for n in d[1:]))) for d in row.inputs]
+    elif row.is_training:  # in float32, where the check is tight
+        row = replace(row, work=partial(models.resnet50, depths=(2, 1)), data_type="float32")
+        inputs = [(3, 3, 16, 16), Labels((3,))]
+    elif row.work in SHORTENED:
+        inputs = [Tokens((2, 5)) if row.work is models.bert_base else (2, 3, 32, 32)]
+        row = replace(row, work=partial(row.work, **SHORTENED[row.work]))
     elif row.is_model:
         inputs = [(1, 3, 32, 32)]
     elif row.work is matmul:
@@ -50,6 +65,23 @@ def test_a_row_means_the_same_to_hipgraph_and_to_pytorch(name):
     assert case.check(case.outputs) < 0.1
     if not case.row.is_quantized:
         assert case.check(case.module()(*case.peer_inputs)) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("name", "interface"),
+    [
+        *((name, "onnx") for name in ("vit-b16-b1", "bert-b3-s77-f32", "convnext-t-b17-bf16", "efficientnet-b0-b17")),
+        *((name, "hg.jit") for name in ("drelu-bn-backward", "resnet50-train-b17")),
+        ("resnet50-train-b17", "torch.compile"),
+    ],
+)
+def test_a_row_means_the_same_through_an_interface(name, interface):
+    need_module("onnx")
+    from benchmarks.interfaces import INTERFACES
+
+    case = small_case(name)
+    case.poison()
+    assert case.check(INTERFACES[interface](case, "numpy", False)()) < 0.1
 
 
 @pytest.mark.parametrize("row", [*families.rows("cuda"), *families.rows("cpu")], ids=lambda row: row.name)
