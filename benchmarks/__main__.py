@@ -1,7 +1,8 @@
 """Times hipgraph beside its peers in one run. Every result is checked before it is timed.
 
 The peers are PyTorch and, on the CPU, ONNX Runtime and OpenVINO, from the `benchmarks` extra. On the CPU a peer gets
-the images of a channels-last row both that way and as NCHW, and its better time counts.
+the images of a channels-last row both that way and as NCHW, and its better time counts. On a GPU, xla times single ops
+through JAX, and cudnn-graph times forward convolutions and attention through cuDNN's frontend.
 
 The engine opencl:N is opencl on that device, with pyopencl arrays. With --device cuda, opencl means opencl:0.
 The engines hg.jit, onnx and torch.compile run a row through that interface, on cupy or, on the CPU, on opencl.
@@ -18,11 +19,10 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from benchmarks import workers
-from benchmarks.report import Report
+from benchmarks.report import PEERS, Report
 from benchmarks.rows import GROUPS, ROWS
 from benchmarks.workers import Job
 
-PEERS = {"cuda": ["eager", "compile", "max-autotune"], "cpu": ["eager", "compile", "onnxruntime", "openvino"]}
 COSTS = ["build", "host"]
 CACHES = ["HIPGRAPH_CACHE_DIR", "XDG_CACHE_HOME", "TRITON_CACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH"]
 
@@ -31,6 +31,7 @@ def parse_arguments() -> argparse.Namespace:
     listing = [f"{group}: {' '.join(row.name for row in rows)}" for group, rows in GROUPS.items()]
     listing.append("with --device cpu, families means cpu-families")
     listing.append("costs: build (of ResNet-50, cold and warm) and host (the time of a call)")
+    listing.append("by name alone: tune (a cold build of ResNet-50 with autotuning)")
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__, epilog="; ".join(listing))
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if shutil.which("nvidia-smi") else "cpu")
     parser.add_argument("--rows", nargs="+", help="names, patterns or groups (default: all of the device's)")
@@ -56,7 +57,7 @@ def parse_arguments() -> argparse.Namespace:
     for word in args.rows or (
         ["open", "tight", "untuned", "families", "costs"] if on_gpu else ["cpu", "cpu-untuned", "families", "costs"]
     ):
-        found = groups.get(word) or [name for name in (*ROWS, *COSTS) if fnmatch(name, word)]
+        found = groups.get(word) or [name for name in (*ROWS, *COSTS, "tune") if fnmatch(name, word)]
         if not found:
             parser.error(f"no row or group matches {word!r}; --help lists them")
         names += found
@@ -66,8 +67,8 @@ def parse_arguments() -> argparse.Namespace:
 
 def list_jobs(args: argparse.Namespace, empty_folder: Path) -> list[Job]:
     device, engine = args.device, args.engines[0]
-    # torch.compile keeps state that would reach the next row.
-    is_tidy = not any("compile" in name or name == "max-autotune" for name in (*args.peers, *args.engines))
+    # torch.compile keeps state that would reach the next row, and XLA keeps memory.
+    is_tidy = not any("compile" in name or name in ("max-autotune", "xla") for name in (*args.peers, *args.engines))
     jobs = [Job("machine", "machine", (device,), {}, is_tidy)]
     # A wave waits for its slowest compilation, so the models go together. Only they repay a pool of compilers.
     for row in sorted((ROWS[name] for name in args.rows if name in ROWS), key=lambda row: not row.is_model):
@@ -77,8 +78,11 @@ def list_jobs(args: argparse.Namespace, empty_folder: Path) -> list[Job]:
         jobs += [
             Job(f"host time, {style}", "call", (style, device, engine), {}) for style in ("bind", "plan(...)", "hg.jit")
         ]
+    name = "resnet50-b1" if device == "cuda" else "cpu-resnet50-b1"
+    if "tune" in args.rows:
+        caches = {variable: str(empty_folder / "tuned" / variable) for variable in CACHES}
+        jobs.append(Job(f"build {name}, cold and tuned", "build", (name, device, "all+tuned"), caches))
     if "build" in args.rows:
-        name = "resnet50-b1" if device == "cuda" else "cpu-resnet50-b1"
         caches = {variable: str(empty_folder / variable) for variable in CACHES}
         jobs += [Job(f"build {name}, {state}", "build", (name, device, engine), caches) for state in ("cold", "warm")]
     return jobs

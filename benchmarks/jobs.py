@@ -20,13 +20,18 @@ from benchmarks.case import Case
 from benchmarks.interfaces import INTERFACES
 from benchmarks.layers import NotWrittenError
 from benchmarks.rows import ROWS
+from benchmarks.workers import UNFINISHED
 
 TUNED = "+tuned"
 NCHW = " nchw"
+XLA, CUDNN = "xla", "cudnn-graph"
+# Tuning with these knobs compiles every candidate, while other rows do too. Its winners are kept under another key.
+_REHEARSAL = {"global.workspace_size_limit": 2**60}
 
 
 def row(name, device, engines, peer_names):
-    calls, batches, errors, problems, workspace, residents = {}, {}, {}, {}, {}, {}
+    calls, batches, errors, problems, workspace, cudnn_plans = {}, {}, {}, {}, {}, {}
+    residents = {}  # contenders with arrays and a queue of their own, which CUDA can neither capture nor time
 
     @contextmanager
     def isolated(contender):
@@ -38,6 +43,21 @@ def row(name, device, engines, peer_names):
             if contender in engines:
                 traceback.print_exc(limit=-6)
             problems[contender] = f"{type(error).__name__}: {error}"
+
+    def add_peer(peer, layout):
+        if peer in (XLA, CUDNN) and (case.row.is_model or case.row.is_quantized):
+            raise NotWrittenError
+        if peer == XLA:
+            from benchmarks.xla_peer import Xla
+
+            calls[peer] = residents[peer] = Xla(case)
+        elif peer == CUDNN:
+            from benchmarks import cudnn_peer
+
+            cudnn_plans[peer] = partial(cudnn_peer.fastest, cudnn_peer.plans(case), case)
+        else:
+            prepare = onnx_peers.prepare if peer in onnx_peers.RUNTIMES else peers.prepare
+            calls[peer + layout] = prepare(peer, case, nchw=layout == NCHW)
 
     def add(engine):
         with isolated(engine):
@@ -56,24 +76,32 @@ def row(name, device, engines, peer_names):
     with ThreadPoolExecutor(1) as thread:
         case = thread.submit(Case, ROWS[name], device).result()
         for peer in peer_names:
-            prepare = onnx_peers.prepare if peer in onnx_peers.RUNTIMES else peers.prepare
             for layout in _layouts(peer, case):
                 with isolated(peer + layout):
-                    calls[peer + layout] = thread.submit(prepare, peer, case, nchw=layout == NCHW).result()
+                    thread.submit(add_peer, peer, layout).result()
     peers.configure()
     torch.cuda.empty_cache()
     for engine in engines:
         if not engine.endswith(TUNED):
             add(engine)
+    if tuned := [engine for engine in engines if engine.endswith(TUNED)]:
+        yield UNFINISHED  # the peers tune as they compile, and must not be disturbed
+
+        for engine in tuned:
+            if engine.removesuffix(TUNED) not in INTERFACES:
+                with isolated(engine):
+                    _build(case.graph, engine, device, _REHEARSAL)
     yield
 
-    for engine in engines:
-        if engine.endswith(TUNED):  # tuning needs the device to itself
-            add(engine)
+    for engine in tuned:  # tuning needs the device to itself
+        add(engine)
+    for peer, choose in cudnn_plans.items():
+        with isolated(peer):
+            calls[peer] = choose()
     for contender, call in calls.items():
         with isolated(contender):
-            if resident := residents.get(contender):  # CUDA can neither capture nor time an OpenCL queue
-                ways = {contender: timing.repeated(call, "cpu", resident.queue.finish)}
+            if resident := residents.get(contender):
+                ways = {contender: resident.batch(call)}
             else:
                 ways = {contender: timing.captured(call) if device == "cuda" else timing.repeated(call, device)}
                 if device == "cuda" and contender in engines:
@@ -102,7 +130,7 @@ def row(name, device, engines, peer_names):
 def _layouts(peer, case):
     """A peer on the CPU also tries NCHW, and its better time counts. PyTorch's networks are best as they are."""
     row = case.row
-    has_choice = case.device == "cpu" and row.channels_last and any(len(dim) == 4 for dim in row.inputs)
+    has_choice = case.device == "cpu" and peer != XLA and row.channels_last and any(len(dim) == 4 for dim in row.inputs)
     return ["", NCHW] if has_choice and (peer in onnx_peers.RUNTIMES or not row.is_model) else [""]
 
 
@@ -111,7 +139,17 @@ def machine(device):
 
     A CPU has no floors: its rows fit caches whose speed no one figure describes.
     """
-    packages = ("hipgraph", "numpy", "torch", "triton", "cupy", "pyopencl", "nvidia-cudnn", *onnx_peers.RUNTIMES)
+    packages = (
+        "hipgraph",
+        "numpy",
+        "torch",
+        "triton",
+        "cupy",
+        "pyopencl",
+        "nvidia-cudnn",
+        "jaxlib",
+        *onnx_peers.RUNTIMES,
+    )
     versions = {d.name: d.version for d in metadata.distributions() if (d.name or "").startswith(packages)}
     yield
 
@@ -172,11 +210,11 @@ def call(style, device, engine):
     yield {"cost": statistics.median(readings)}
 
 
-def _build(graph, contender, device):
+def _build(graph, contender, device, knobs=None):
     """A contender is an engine's name, or "all", or a device such as "opencl:1", and may end in "+tuned"."""
     engine = contender.removesuffix(TUNED).partition(":")[0]
     device_id = _device_id(contender, device)
-    return graph.build(None if engine == "all" else engine, device_id, autotune=contender.endswith(TUNED))
+    return graph.build(None if engine == "all" else engine, device_id, knobs=knobs, autotune=contender.endswith(TUNED))
 
 
 def _device_id(contender, device):

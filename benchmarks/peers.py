@@ -223,21 +223,22 @@ class Module(torch.nn.Module):
         return torch.compile(self, fullgraph=True, dynamic=False, **options)
 
 
-class TrainingStep(torch.nn.Module):
+class TrainingStep:
     """What `training.Tape` computes, through autograd."""
 
     def __init__(self, work, weights):
-        super().__init__()
-        self.work, self.weights = work, torch.nn.ParameterList(map(torch.nn.Parameter, weights))
+        self.work, self.weights = work, weights
 
-    def loss(self, x, labels):
-        logits = self.work(_TrainedLayers(list(self.weights)), x)
-        return functional.cross_entropy(logits.to(self.weights[0].dtype), labels) * LOSS_SCALE
+    def loss(self, weights, x, labels):
+        logits = self.work(_TrainedLayers(weights), x)
+        return functional.cross_entropy(logits.to(weights[0].dtype), labels) * LOSS_SCALE
 
-    def forward(self, *inputs):
+    def __call__(self, *inputs):
+        # Autograd ties a leaf to the stream that first uses it, and a capture may wait for no other.
+        leaves = [torch.nn.Parameter(weight) for weight in self.weights]
         with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):  # cuDNN's choices are per thread
-            loss = self.loss(*inputs)
-            return loss.detach(), *torch.autograd.grad(loss, list(self.weights))
+            loss = self.loss(leaves, *inputs)
+            return loss.detach(), *torch.autograd.grad(loss, leaves)
 
     def compiled(self, **options):
         self.loss = torch.compile(self.loss, fullgraph=True, dynamic=False, **options)

@@ -4,6 +4,11 @@ import statistics
 
 from benchmarks.rows import MEANS
 
+PEERS = {
+    "cuda": ["eager", "compile", "max-autotune", "xla", "cudnn-graph"],
+    "cpu": ["eager", "compile", "onnxruntime", "openvino"],
+}
+
 
 class Report:
     def __init__(self, device: str, engines: list[str], peers: list[str]) -> None:
@@ -75,4 +80,4 @@ def _cell(value: float | None, digits: str, scale: float = 1) -> str:
 
 
 def _line(name: str, cells: list[str]) -> str:
-    return f"{name:30}" + "".join(f"{cell:>13}" for cell in cells)
+    return f"{name:30}" + "".join(f" {cell:>12}" for cell in cells)

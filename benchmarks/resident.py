@@ -4,6 +4,7 @@ import pyopencl as cl
 import pyopencl.array
 import torch
 
+from benchmarks import timing
 from benchmarks.case import Case
 
 
@@ -18,6 +19,9 @@ class Resident:
             strides = tuple(stride * data_type.itemsize for stride in tensor.stride)
             self.arrays[tensor.name] = cl.array.Array(self.queue, tuple(tensor.dim), data_type, strides=strides)
         self._upload()
+
+    def batch(self, call) -> timing.Batch:
+        return timing.repeated(call, "cpu", self.queue.finish)
 
     def through_device(self, run) -> list[torch.Tensor]:
         """Copies the case's arrays in, with any poison, calls `run`, and copies the results back."""

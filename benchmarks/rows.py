@@ -164,3 +164,27 @@ ROWS = {row.name: row for rows in GROUPS.values() for row in rows}
 MEANS = GROUPS | {
     "float memory-bound cpu": [ROWS[f"cpu-{name}"] for name in ("pool", "unpool", "bn-add-relu", "depthwise3")]
 }
+
+# The ratio that each GPU row aims for.
+TARGETS = {
+    **{row.name: 1.0 for row in GROUPS["tight"]},
+    **{row.name: 0.9 for row in GROUPS["untuned"]},
+    "maxpool-train": 4.3,
+    "pool-unpool-nhwc": 2.3,
+    "drelu-bn-backward": 1.6,
+    "depthwise3": 1.9,
+    "depthwise7": 2.5,
+    "grouped3": 1.7,
+    "stem7": 2.0,
+    "conv3-c64": 1.3,
+    "resnet50-b1": 1.75,
+    "resnet50-b64": 1.6,
+    "mobilenetv2-b1": 2.0,
+    "mobilenetv2-b64": 3.0,
+    "vit-b16-b1": 1.5,
+    "segnet-b8": 2.0,
+    "pool-unpool-nchw": 1.5,
+    "bn-train-relu": 1.05,
+    "depthwise-backward": 1.3,
+    "conv1-add-relu": 1.08,
+}

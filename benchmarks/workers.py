@@ -10,6 +10,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+UNFINISHED = "unfinished"  # what a job yields to prepare further, once all in its wave have come so far
+
 
 class Job(NamedTuple):
     name: str
@@ -29,9 +31,7 @@ def run(jobs: Sequence[Job], width: int, timeout: float) -> Iterator[tuple[Job, 
             workers = [spare.pop() if job.is_tidy and spare else _Worker() for job in wave]
             for job, worker in zip(wave, workers, strict=True):
                 worker.send(job)
-            deadline = time.monotonic() + timeout
-            failures = [worker.receive(deadline) for worker in workers]
-            for job, worker, failure in zip(wave, workers, failures, strict=True):
+            for job, worker, failure in zip(wave, workers, _prepare(workers, timeout), strict=True):
                 result = failure or worker.measure(time.monotonic() + timeout)
                 if job.is_tidy and not result.get("problems"):
                     spare.append(worker)
@@ -39,6 +39,18 @@ def run(jobs: Sequence[Job], width: int, timeout: float) -> Iterator[tuple[Job, 
             _stop([worker for worker in workers if worker not in spare])
     finally:
         _stop([*workers, *spare])
+
+
+def _prepare(workers: Sequence["_Worker"], timeout: float) -> list[dict | None]:
+    """The failure of each, if it has one."""
+    replies, busy = {}, workers
+    while busy:
+        deadline = time.monotonic() + timeout
+        replies |= {worker: worker.receive(deadline) for worker in busy}
+        busy = [worker for worker in busy if replies[worker] == UNFINISHED]
+        for worker in busy:
+            worker.send("go")
+    return list(replies.values())
 
 
 def _stop(workers: Sequence["_Worker"]) -> None:
@@ -60,7 +72,7 @@ class _Worker:
         with suppress(OSError):  # if it has died, receive says so
             self._pipe.send(message)
 
-    def receive(self, deadline: float) -> dict | None:
+    def receive(self, deadline: float) -> dict | str | None:
         try:
             if self._pipe.poll(max(deadline - time.monotonic(), 0)):
                 return self._pipe.recv()
@@ -90,9 +102,9 @@ def _serve(pipe) -> None:
         while job := pipe.recv():
             os.environ.update(job.environment)
             stages = getattr(importlib.import_module("benchmarks.jobs"), job.function)(*job.arguments)
-            pipe.send(next(stages))
-            pipe.recv()
-            result = next(stages)
+            while not isinstance(result := next(stages), dict):
+                pipe.send(result)
+                pipe.recv()
             stages.close()
             gc.collect()  # before the next contender is timed
             pipe.send(result)

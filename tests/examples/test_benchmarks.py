@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from needs import need_module
 
-from benchmarks import families, models
+from benchmarks import families, models, publish
 from benchmarks.row import Labels, Tokens
 from benchmarks.rows import ROWS, matmul
 
@@ -118,11 +118,43 @@ def test_a_quantized_row_stays_close_to_its_float_row(name):
 def test_the_command_goes_on_after_a_failure(tmp_path):
     need_module("pyopencl")
     options = ["--device=cpu", "--rows=softmax-small", "--peers=eager", f"--json={tmp_path / 'out.json'}"]
-    command = [sys.executable, "-m", "benchmarks", *options, "--engines", "numpy", "absent", "opencl:0"]
+    command = [sys.executable, "-m", "benchmarks", *options, "--engines", "numpy", "absent", "opencl:0", "numpy+tuned"]
     env = os.environ | {"POCL_DEVICES": "pthread pthread"}  # the second takes pyopencl arrays, as a GPU does
     done = subprocess.run(command, env=env, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     result = json.loads((tmp_path / "out.json").read_text())["softmax-small"]
     assert done.returncode == 1
     assert "FAILED softmax-small, absent" in done.stdout
-    assert result["seconds"].keys() == {"eager", "numpy", "opencl:0"}
+    assert result["seconds"].keys() == {"eager", "numpy", "opencl:0", "numpy+tuned"}
     assert result["ratio"] == result["seconds"]["eager"] / result["seconds"]["numpy"]
+
+
+def saved_run(hardware="A GPU", **rows):
+    machine = {"hardware": hardware, "versions": {"torch": "2.11"}}
+    return {"machine": machine} | {name.replace("_", "-"): result for name, result in rows.items()}
+
+
+RUNS = [
+    saved_run(
+        stem7={"floor": 41e-6, "seconds": {"compile": 226e-6, "xla": 160e-6, "cupy": 999e-6, "all+tuned": 80e-6}},
+        grouped3={"seconds": {"cudnn-graph": 84e-6, "cupy": 168e-6, "cupy+tuned": 70e-6, "all+tuned": 42e-6}},
+        conv3_odd={"seconds": {"eager": 10e-6, "compile": 30e-6, "onnx": 15e-6}},
+    ),
+    saved_run(stem7={"seconds": {"cupy": 20e-6}, "problems": {"all+tuned": "WrongResultError"}}),
+]
+
+
+def test_the_tables_join_runs_and_hide_no_loss():
+    lines = publish.markdown(publish.Results(RUNS), "chart.svg").splitlines()
+    assert lines[0].startswith("A GPU; torch 2.11.")
+    assert "| grouped3 | - | cudnn-graph | 84.0 | 168 (0.50) | 70.0 (1.20) | 42.0 (2.00) | 1.7 |" in lines
+    assert "| stem7 | 41.0 | xla | 160 | 20.0 (8.00†) | - | failed | 2.0 |" in lines
+    assert "| Geometric mean |  |  |  | **2.00** | **1.20** of 1 rows | **2.00** of 1 rows | 2.0 |" in lines
+    assert "| conv3-odd | - | compile | 30.0 | - | - | 15.0 (2.00) | - | 0.9 |" in lines
+    assert "- `cupy`: loses grouped3." in lines
+    assert "- `cupy`, tuned: loses no row. Level or ahead, but short of the target: grouped3." in lines
+    assert any(line.startswith("- Not measured: maxpool-train, ") for line in lines)
+
+
+def test_runs_on_different_hardware_are_not_joined():
+    with pytest.raises(ValueError, match="different hardware"):
+        publish.Results([*RUNS, saved_run("Another")])
