@@ -35,6 +35,10 @@ class ArrayKind(ABC):
         """The stream that the library is now queueing work on, for the device of `array`."""
         return None
 
+    def anchor(self, array: Any) -> object:
+        """What keeps the array's present memory allocated, even if the array is later pointed at other memory."""
+        return array
+
     def adopt(self, array: Any, device: str, stream: Stream) -> Any:
         """A DLPack array that lives on `device` as one of this kind, or None if this kind has none there."""
         return None

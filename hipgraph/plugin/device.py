@@ -1,10 +1,12 @@
 """Devices, which the engines on them share."""
 
 import math
+import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +33,7 @@ class Device(ABC):
     name: str = ""
     is_discrete: bool = False  # a GPU with its own memory, which builds choose ahead of the CPU
     max_block_bytes: float = math.inf  # a multiple of 256; arenas and constants are split to keep within it
+    memory_bytes: float = math.inf  # in all; a graph that needs more is refused
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Any:
@@ -72,6 +75,13 @@ class Device(ABC):
         """Whether the caller is capturing this timeline, and so may replay its work at any later time."""
         return False
 
+    def fence(self, stream: Stream) -> Callable[[], object] | None:
+        """A callable with which any thread can wait for the work that `stream` has now, and for no later work.
+
+        The core uses it to keep arrays alive. None if the device sees to that itself.
+        """
+        return None
+
     def made_current(self) -> AbstractContextManager[None]:
         """Points a library that keeps a current device at this one. Steps of `launcher` already run so."""
         return nullcontext()
@@ -100,7 +110,15 @@ class HostDevice(Device):
 
     id = "cpu"
 
+    def __init__(self) -> None:
+        with suppress(AttributeError):  # Windows, which refuses an allocation that it could not back
+            self.memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        with suppress(OSError, ValueError):  # a container's limit, which reads "max" if there is none
+            self.memory_bytes = min(self.memory_bytes, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+
     def allocate(self, nbytes: int) -> Bytes:
+        if nbytes > self.memory_bytes:  # the system may grant it, and kill the process as it is filled
+            raise ExecutionError(f"{self.id} has only {self.memory_bytes:,} bytes of memory", "ALLOC_FAILED")
         block = np.empty(nbytes + 64, np.uint8)
         return block[-address_of(block) % 64 :][:nbytes]
 

@@ -13,10 +13,9 @@ from hipgraph.graph import layout
 from hipgraph.graph.layout import Shape
 from hipgraph.plugin import HOST, ArrayForm, ArrayKind, DataType, Memory, Stream, TensorInfo, raw_bytes
 from hipgraph.plugin.device import address_of
+from hipgraph.runtime import dlpack
 from hipgraph.runtime.discovery import describe_failure, registry
 from hipgraph.runtime.transfer import transfer
-
-_DLPACK_FAMILIES = {1: "cpu", 2: "cuda", 10: "rocm"}
 
 
 def bad_argument(message: str) -> ExecutionError:
@@ -63,6 +62,10 @@ class TorchTensors(ArrayKind):
         if array.is_neg():
             raise bad_argument("it is a lazily negated view; call resolve_neg() on it")
         address = memory = array.data_ptr()
+        dim, stride, size = tuple(array.shape), array.stride(), array.itemsize
+        room = array.untyped_storage().nbytes() - array.storage_offset() * size if address else 0
+        if room < array.nbytes and room < layout.span(Shape(dim, stride)) * size and not array.is_meta:
+            raise bad_argument("its storage has been freed or shrunk, or it only wraps other tensors")
         if array.is_cuda:
             device = f"{'rocm' if torch.version.hip else 'cuda'}:{array.get_device()}"
         elif array.is_cpu:
@@ -70,7 +73,7 @@ class TorchTensors(ArrayKind):
             device, memory = HOST.id, array.view(carrier).numpy().view(dtype)
         else:
             device = str(array.device)
-        return (device, array.dtype, tuple(array.shape), array.stride(), True), address, memory
+        return (device, array.dtype, dim, stride, True), address, memory
 
     def empty(self, tensor: TensorInfo, like: Any, stream: Stream) -> Any:
         torch = sys.modules["torch"]
@@ -89,6 +92,9 @@ class TorchTensors(ArrayKind):
 
     def current_stream(self, array: Any) -> Stream:
         return sys.modules["torch"]._C._cuda_getCurrentRawStream(array.get_device()) if array.is_cuda else None
+
+    def anchor(self, array: Any) -> object:
+        return array.untyped_storage()
 
 
 @cache
@@ -120,9 +126,7 @@ def native(array: Any, stream: Stream = None) -> tuple[ArrayKind, Any]:
             return _kind_by_type.setdefault(type(array), kind), array
     if not hasattr(array, "__dlpack_device__") or isinstance(array, np.ndarray):
         raise bad_argument(f"expected a NumPy, CuPy, PyTorch or DLPack array, got {type(array).__name__}")
-    code, number = array.__dlpack_device__()
-    family = _DLPACK_FAMILIES.get(code, f"DLPack device type {int(code)}")
-    device = family if family == HOST.id else f"{family}:{number}"
+    device = dlpack.device_of(array)
     for kind in kinds:
         if (adopted := kind.adopt(array, device, stream)) is not None:
             return kind, adopted

@@ -10,10 +10,12 @@ from hipgraph.errors import ExecutionError
 from hipgraph.graph.structure import GraphStructure
 from hipgraph.plugin import HOST, Arguments, Device, GraphView, Memory, Stream, TensorInfo
 from hipgraph.plugin.view import VECTOR_ALIGNMENT
+from hipgraph.runtime import dlpack
 from hipgraph.runtime.arrays import NUMPY, bad_argument, describe, in_kind_of
 from hipgraph.runtime.binding import Bound, bind_array, is_dense
 from hipgraph.runtime.discovery import describe_failure
 from hipgraph.runtime.explain import explain, picture
+from hipgraph.runtime.holding import Hold
 from hipgraph.runtime.keys import Directory, Results
 from hipgraph.runtime.overlap import check_disjoint
 from hipgraph.runtime.routing import Overrides, Route, Router
@@ -101,14 +103,14 @@ class Plan:
         """A call whose inputs are already in order and bound. It is for the core's own use."""
         route = self._router.route(arrays, overrides)
         kind, like = (NUMPY, None) if self._model is None else arrays[self._model][:2]
-        results = []
+        hold, results = _hold(route, values, arrays, handle), []
         for tensor in route.tensors[len(values) :]:
             try:
                 results.append(kind.empty(tensor, like, handle))
             except Exception as error:
                 raise ExecutionError(f"cannot allocate {tensor}: {describe_failure(error)}", "ALLOC_FAILED") from error
             arrays.append(Bound(kind, results[-1], *kind.inspect(results[-1])))
-        self._launch(route, arrays, *self._operands(route, arrays), handle, None)
+        self._launch(route, arrays, *self._operands(route, arrays), handle, None, hold)
         if self._model is not None and like is not values[self._model]:
             if handle is not None:  # DLPack hands results over on the current stream, not on this one
                 route.schedule.device.synchronize(handle)
@@ -124,7 +126,7 @@ class Plan:
         overrides: Overrides | None = None,
     ) -> None:
         """Runs the plan on the caller's input and output arrays."""
-        self.bind(arrays, workspace, stream=stream, overrides=overrides)()
+        self._launch(*self._checked(arrays, workspace, stream, overrides))
 
     def bind(
         self,
@@ -135,15 +137,33 @@ class Plan:
         overrides: Overrides | None = None,
     ) -> Callable[[], None]:
         """Checks the arguments of `execute` once. The callable reads the arrays' contents on each call."""
+        checked = self._checked(arrays, workspace, stream, overrides)
+        call = partial(self._launch, *checked)
+        # A call has only their addresses.
+        call.keeps_alive = stream, [bound.kind.anchor(bound.array) for bound in checked[1]]  # type: ignore[attr-defined]
+        return call
+
+    def _checked(
+        self, arrays: Mapping[Any, Any], workspace: Any, stream: object, overrides: Overrides | None
+    ) -> tuple[Any, ...]:
+        """The arguments of `_launch`."""
         if not isinstance(arrays, dict) and not isinstance(arrays, Mapping):  # the first test is much the faster
             raise bad_argument(f"expected a mapping from tensors, uids or names to arrays, got {type(arrays).__name__}")
         handle = None if stream is None else self._stream(stream)
         values = self._all.arrange((), arrays)
         bound = [bind_array(t, value, handle) for t, value in zip(self._all.tensors, values, strict=True)]
         route = self._router.route(bound, overrides)
-        check_disjoint(route.tensors, bound, len(self._inputs.tensors))
+        first_output = len(self._inputs.tensors)
+        check_disjoint(route.tensors, bound, first_output)
+        for slot in range(first_output, len(bound)):
+            kind, array, form, _, _ = bound[slot]
+            if array is not values[slot] and form[0] != HOST.id and dlpack.is_read_only(values[slot], kind, handle):
+                raise bad_argument(f"tensor {route.tensors[slot]} is an output, but the array is read-only")
+        operands = self._operands(route, bound)
         scratch = None if workspace is None else self._workspace(workspace, route, bound, handle)
-        return partial(self._launch, route, bound, *self._operands(route, bound), handle, scratch)
+        if scratch:
+            values, bound = [*values, workspace], [*bound, scratch]
+        return route, bound, *operands, handle, scratch, _hold(route, values, bound, handle)
 
     def _stream(self, stream: object) -> Stream:
         devices = (self.device, *self._variants.assignment.devices.values())
@@ -183,6 +203,7 @@ class Plan:
         arguments: Arguments,
         stream: Stream,
         workspace: Bound | None,
+        hold: Hold | None,
     ) -> None:
         schedule = route.schedule
         if stream is None:
@@ -191,3 +212,20 @@ class Plan:
         schedule.run(memories, arguments, stream, (workspace.address, workspace.memory) if workspace else None)
         if schedule.is_captured:
             self._captured.add(schedule)
+        if hold:
+            hold.extend(stream)
+
+
+def _hold(route: Route, values: Sequence[Any], arrays: Sequence[Bound], stream: Stream) -> Hold | None:
+    """Needed unless every device array is of one library, and the call is on that library's current stream."""
+    if route.leader is None:
+        return None
+    kind, leader = arrays[route.leader][:2]
+    if stream is None or stream == kind.current_stream(leader):
+        for bound, value in zip(arrays, values, strict=True):
+            if (bound.kind is not kind or bound.array is not value) and bound.form[0] != HOST.id:
+                break
+        else:
+            return None
+    anchors = [bound.kind.anchor(bound.array) for bound in arrays]
+    return Hold(route.schedule.device, anchors, sum(tensor.nbytes for tensor in route.tensors))

@@ -10,6 +10,7 @@ from hipgraph.errors import ExecutionError, NotSupportedError
 from hipgraph.graph.layout import Shape
 from hipgraph.graph.structure import GraphStructure
 from hipgraph.plugin import HOST, WORKSPACE_SIZE_LIMIT, Device, GraphView, TensorInfo
+from hipgraph.runtime.capacity import check_arrays_fit, check_parts_fit
 from hipgraph.runtime.overrides import Reshaper, SizePattern
 from hipgraph.runtime.partition import Part, build_parts
 from hipgraph.runtime.schedule import Constants, Schedule
@@ -73,14 +74,14 @@ class Variants:
     def variant(self, view: GraphView, misaligned: frozenset[int], homes: Sequence[Device]) -> Variant:
         """The build that runs `view` when the arrays of the `misaligned` uids are aligned only to an element."""
         has_same_ops = [node.op for node in view.nodes] == [node.op for node in self.declared.nodes]
-        if has_same_ops and set(homes) <= {HOST, self.device} and self._takes_any_size(self.first):
+        if has_same_ops and set(homes) <= {HOST, self.device} and self._takes_any_size(self.first.parts):
             general = self._build(self.declared, misaligned)
-            if self._takes_any_size(general):  # misalignment may have brought in another engine
+            if self._takes_any_size(general.parts):  # misalignment may have brought in another engine
                 return general
         return self._build(view, misaligned)
 
-    def _takes_any_size(self, variant: Variant) -> bool:
-        return all(p.owner.engine.takes_size_arguments and p.owner.device is self.device for p in variant.parts)
+    def _takes_any_size(self, parts: Sequence[Part]) -> bool:
+        return all(p.owner.engine.takes_size_arguments and p.owner.device is self.device for p in parts)
 
     def _build(self, view: GraphView, misaligned: frozenset[int]) -> Variant:
         key = (self._pattern, misaligned, *(view.tensors[uid].shape for uid in self.uids))
@@ -91,7 +92,10 @@ class Variants:
             view = _with_alignment(view, misaligned)
         if view is not self.declared:
             assignment = require_covered(view, assign(view, assignment.tiers))
+        check_arrays_fit(view, self.device)
         parts = build_parts(self._pattern.applied(view) if self._pattern else view, assignment)
+        if not (self._reshaper and view is self.declared) or self._takes_any_size(parts):  # or it may never be run
+            check_parts_fit(view, parts)
         variant = Variant(view, parts, Constants.upload(parts))
         limit = view.knobs.get(WORKSPACE_SIZE_LIMIT.id)
         if limit is not None and (needed := self.workspace_size(variant)) > limit:

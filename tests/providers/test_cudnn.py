@@ -1,5 +1,7 @@
 """The cudnn provider: what it claims and declines anywhere, and on a GPU how it shares a plan with cupy."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from needs import need, need_module
@@ -84,6 +86,16 @@ def test_attention_that_cudnn_would_compute_otherwise_is_declined(options, reaso
         translate.translate(largest_groups(g)[0])
 
 
+@pytest.mark.parametrize("outer", [(65_536, 1), (1, 65_536)])
+def test_more_batches_or_heads_than_its_grid_holds_are_declined(outer):
+    g = hg.Graph(io_data_type="half")
+    g.sdpa(*(g.tensor((*outer, 2, 8)) for _ in "qkv"))[0].set_output()
+    (g.tensor((65_536, 2, 8)) @ g.tensor((65_536, 8, 8))).set_output()
+    for group in largest_groups(g):
+        with pytest.raises(hg.NotSupportedError, match="more than 65,535 batches"):
+            translate.translate(group)
+
+
 @pytest.mark.parametrize(
     ("name", "reason"), [("training_graph-3", "a layout that cuDNN does not take"), ("matmul-ragged-float32", "TF32")]
 )
@@ -127,6 +139,20 @@ def test_one_plan_spans_both_engines_with_new_arrays_on_each_call(cupy):
         stream.synchronize()
     for seed, y in enumerate(results):
         np.testing.assert_array_equal(y.get(), expected(image(seed)))
+
+
+@pytest.mark.gpu
+def test_eight_threads_share_a_plan_on_their_own_streams(cupy):
+    plan = network().build(BOTH)
+
+    def work(seed):
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            x = cupy.asarray(image(seed).transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
+            return [y.get(stream=stream) for y in [plan(x=x)["y"] for _ in range(20)]]
+
+    with ThreadPoolExecutor(8) as pool:
+        for seed, results in enumerate(pool.map(work, range(8))):
+            np.testing.assert_array_equal(results, [expected(image(seed))] * 20)
 
 
 @pytest.mark.gpu

@@ -1,6 +1,8 @@
 """What only a GPU can show: streams, graph replay, captures, and other libraries' arrays."""
 
 import gc
+import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 from needs import need, need_module
 
 import hipgraph as hg
+from hipgraph.runtime.schedule import allocate
 
 pytestmark = pytest.mark.gpu
 DIM = (4, 16, 12, 12)
@@ -100,6 +103,140 @@ def test_work_follows_the_callers_stream(cupy, how):
         if how == "argument":
             plan.execute({"x": x, "y": y}, stream=stream)
         np.testing.assert_array_equal(y.get(stream=stream), expected(image(1)))
+
+
+def delay(cupy, stream):
+    """What is queued on `stream` next starts some 50 ms later."""
+    with stream:
+        cupy.RawKernel(SLOW_FILL, "fill")((1,), (1,), (np.uint64(0), np.uint64(0), np.int32(0)))
+
+
+class Foreign:
+    """An array that offers only DLPack."""
+
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+@pytest.mark.parametrize("how", ["call", "bind", "dlpack"])
+@pytest.mark.parametrize("library", ["cupy", "torch"])
+def test_an_input_may_be_dropped_while_another_stream_has_yet_to_read_it(cupy, torch, library, how):
+    def upload(values):
+        return cupy.asarray(values) if library == "cupy" else torch.tensor(values, device="cuda")
+
+    x, stream = upload(image(0)), cupy.cuda.Stream(non_blocking=True)
+    plan = network(x).build()
+    for _ in range(2):  # after these, a call neither allocates nor captures, either of which might wait
+        y = plan(x=x, stream=stream)["y"]
+        cupy.cuda.Device().synchronize()
+    x = upload(image(1))
+    cupy.cuda.Device().synchronize()
+    delay(cupy, stream)
+    if how == "call":
+        y = plan(x=x, stream=stream)["y"]
+    elif how == "bind":
+        plan.bind({"x": x, "y": y}, stream=stream)()
+    else:
+        with stream:
+            plan.execute({"x": Foreign(x), "y": Foreign(y)})
+    del x
+    junk = [upload(image(2)) for _ in range(4)]  # one of which would get its bytes
+    cupy.cuda.Device().synchronize()
+    del junk
+    assert_right(y, image(1))
+
+
+def test_an_array_is_let_go_once_its_work_is_done(cupy):
+    x, stream = cupy.asarray(image(0)), cupy.cuda.Stream()
+    network(x).build()(x=x, stream=stream)
+    alive, deadline = weakref.ref(x), time.monotonic() + 10
+    del x
+    while alive() is not None and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert alive() is None
+
+
+def test_a_bound_call_keeps_its_stream_and_the_memory_of_its_tensors(cupy, torch):
+    x = torch.tensor(image(0), device="cuda")
+    plan = network(x).build()
+    y, stream = torch.zeros_like(plan(x=x)["y"]), cupy.cuda.Stream()
+    call, alive = plan.bind({"x": x, "y": y}, stream=stream), weakref.ref(stream)
+    del stream
+    x.data = torch.zeros(1, device="cuda")
+    junk = [torch.ones(DIM, device="cuda") for _ in range(4)]
+    assert alive() is not None
+    call()
+    cupy.cuda.Device().synchronize()
+    del junk
+    assert_right(y, image(0))
+
+
+def test_streams_and_the_plan_may_go_while_their_work_is_queued(cupy):
+    inputs = [cupy.asarray(image(seed)) for seed in range(4)]
+    plan = network(inputs[0]).build()
+    results = [cupy.zeros_like(plan(x=x)["y"]) for x in inputs]
+    cupy.cuda.Device().synchronize()
+    for x, y in zip(inputs, results, strict=True):
+        delay(cupy, stream := cupy.cuda.Stream(non_blocking=True))
+        plan.execute({"x": x, "y": y}, stream=stream)
+        del stream
+    del plan
+    gc.collect()
+    cupy.cuda.Device().synchronize()
+    for seed, y in enumerate(results):
+        assert_right(y, image(seed))
+
+
+def test_a_call_on_another_stream_leaves_the_one_that_the_caller_chose_with_use(cupy):
+    x, chosen = cupy.asarray(image(0)), cupy.cuda.Stream()
+    plan = network(x).build()
+    try:
+        chosen.use()
+        y = plan(x=x, stream=cupy.cuda.Stream.ptds)["y"]
+        assert cupy.cuda.get_current_stream() is chosen
+    finally:
+        cupy.cuda.Stream.null.use()
+    cupy.cuda.Device().synchronize()
+    assert_right(y, image(0))
+
+
+def test_managed_memory_comes_through_dlpack(cupy):
+    x = cupy.ndarray(DIM, np.float32, cupy.cuda.malloc_managed(image(0).nbytes))
+    x.set(image(0))
+    assert_right(network(Foreign(x)).build()(x=Foreign(x))["y"], image(0))
+
+
+def test_a_tensor_whose_storage_was_freed_is_refused(torch):
+    x = torch.tensor(image(0), device="cuda")
+    plan = network(x).build()
+    x.untyped_storage().resize_(0)
+    with pytest.raises(hg.ExecutionError, match="storage has been freed"):
+        plan(x=x)
+
+
+def test_running_out_of_memory_leaves_the_device_usable(cupy, monkeypatch):
+    g, x = hg.Graph(), cupy.asarray(image(0))
+    column, row = cupy.empty((2**20, 1), "f"), cupy.empty((1, 2**20), "f")
+    (g.tensor_like(column) + g.tensor_like(row)).set_output()
+    plan = network(x).build()
+    monkeypatch.setattr(plan.device, "memory_bytes", 2**50)  # as if others had taken what it lacks
+    huge = g.build()
+    for call in (lambda: huge(column, row), lambda: allocate(plan.device, 2**42)):
+        with pytest.raises(hg.ExecutionError, match="cannot allocate") as caught:
+            call()
+        assert caught.value.status == "ALLOC_FAILED"
+        assert_right(plan(x=x)["y"], image(0))
+
+
+def test_memory_that_lies_idle_in_cupys_pool_is_taken_back(cupy, monkeypatch):
+    x, pool, malloc = cupy.asarray(image(0)), cupy.get_default_memory_pool(), cupy.cuda.runtime.malloc
+    plan = network(x).build()
+    with cupy.cuda.Stream():  # whose blocks no other array shares
+        cupy.empty(2**28, "u1")
+    full = pool.total_bytes()
+    monkeypatch.setattr(cupy.cuda.runtime, "malloc", lambda size: malloc(2**42 if pool.total_bytes() >= full else size))
+    assert_right(plan(x=x)["y"], image(0))
+    assert pool.total_bytes() < full
 
 
 def test_a_callers_capture_redoes_the_work_even_after_other_calls(cupy):

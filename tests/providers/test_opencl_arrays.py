@@ -215,6 +215,11 @@ def test_what_cannot_be_used_is_refused_with_the_cure(queue, native):
     frozen = cla.Array(queue, X.shape, X.dtype, data=cl.Buffer(queue.context, cl.mem_flags.READ_ONLY, X.nbytes))
     with pytest.raises(hg.ExecutionError, match="read-only"):
         plan.execute({"x": x, "y": frozen})
+    blind = cla.Array(queue, X.shape, X.dtype, data=cl.Buffer(queue.context, cl.mem_flags.WRITE_ONLY, X.nbytes))
+    plan.execute({"x": x, "y": blind})
+    np.testing.assert_array_equal(blind.get(), 2 * X)
+    with pytest.raises(hg.ExecutionError, match="a kernel reads 'x', but its buffer is WRITE_ONLY"):
+        plan(x=blind)
 
 
 def test_a_context_is_unlisted_and_goes_with_its_last_graph_and_plan(queue):

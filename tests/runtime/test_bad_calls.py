@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from needs import need_module
-from runtime.mocks import Card, Mock, chain, whole
+from runtime.mocks import Card, CardArrays, Mock, chain, whole
 
 import hipgraph as hg
 from hipgraph.plugin import HOST
@@ -79,6 +79,32 @@ def test_pytorch_tensors_that_are_not_plain_memory_are_refused():
     for tensor in (x.to("meta"), x.to_sparse(), x._neg_view(), x.to(torch.complex128), x[:1].expand(4, 6)):
         with pytest.raises(hg.ExecutionError, match="tensor 'x'"):
             plan(tensor)
+
+
+@pytest.mark.parametrize(("start", "nbytes"), [(0, 0), (2**20, 0), (0, 16), (2, 100)])
+def test_a_pytorch_tensor_whose_storage_has_shrunk_is_refused(start, nbytes):
+    x = need_module("torch").ones(start + 24)[start:].view(4, 6)
+    x.untyped_storage().resize_(nbytes)
+    with pytest.raises(hg.ExecutionError, match="tensor 'x': its storage has been freed or shrunk"):
+        chain().build("numpy")(x)
+
+
+def test_a_device_array_that_dlpack_marks_read_only_is_no_output(install, monkeypatch):
+    card = install(Mock("mock", Card())).device
+
+    class Exported:
+        def __init__(self, array):
+            self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, lambda: (2, 0)
+
+    def adopt(self, array, device, stream):
+        """As CuPy does, it overlooks the mark."""
+        return card.hold(np.from_dlpack(array))
+
+    monkeypatch.setattr(CardArrays, "adopt", adopt)
+    plan, frozen = chain().build(), Exported(np.broadcast_to(X, X.shape))
+    plan.execute({"x": frozen, "y": Exported(X.copy())})
+    with pytest.raises(hg.ExecutionError, match="tensor 'y' is an output, but the array is read-only"):
+        plan.execute({"x": X, "y": frozen})
 
 
 def test_bad_keys_are_refused():

@@ -168,6 +168,13 @@ def test_dlpack_arrays_come_in_without_a_copy(engine, kind):
     assert np.array_equal(result.array if kind is Standard else result, y)
 
 
+@pytest.mark.parametrize("code", [3, 11])
+def test_pinned_memory_of_a_gpu_is_the_hosts(code):
+    x = Foreign(X)
+    x.__dlpack_device__ = lambda: (code, 0)
+    assert np.array_equal(chain().build("numpy")(x)["y"], abs(2 - X))
+
+
 def test_a_type_that_dlpack_cannot_carry_is_only_read():
     x = Standard(X.astype(ml_dtypes.bfloat16))
     plan = chain(x).build("numpy")

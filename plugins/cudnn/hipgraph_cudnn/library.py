@@ -120,8 +120,14 @@ def _plan(calls: tuple[Call, ...], skipped: int, device: Device) -> Plan | str:
             with handle.lock:
                 cudnn.set_stream(handle.raw, 0)  # the last caller's stream may be gone
                 return Plan(calls, skipped, handle)
-        except (cudnn.cudnnGraphNotSupportedError, NotSupportedError, RuntimeError, ValueError) as error:
-            return f"cuDNN has no plan for it: {str(error).strip().partition(chr(10))[0][:200]}"
+        except (cudnn.cudnnGraphNotSupportedError, NotSupportedError, ValueError) as error:
+            return _refusal(error)
+        except RuntimeError as error:  # not remembered, since the cause may pass, as a lack of memory does
+            raise NotSupportedError(_refusal(error)) from error
+
+
+def _refusal(error: Exception) -> str:
+    return f"cuDNN has no plan for it: {str(error).strip().partition(chr(10))[0][:200]}"
 
 
 def step(group: groups.Group, graph: GraphView, device: Device) -> Step:

@@ -14,6 +14,7 @@ from hipgraph_cudnn.recipe import Named, Recipe, Shape, Slot, require
 
 Form = Callable[[TensorInfo], Shape]  # how cuDNN is to see a tensor that lines up with the anchor's result
 Result = Callable[[Form], Slot]  # gives the anchor's first result its slot
+_MOST_BATCHES = 65_535  # cuDNN gives them an axis of its grid, and past CUDA's limit it fails only when it is run
 _CONVOLUTIONS = {  # the frontend's name for each port
     ops.ConvolutionFwd: {"x": "image", "w": "weight"},
     ops.ConvolutionBwd: {"dy": "loss", "w": "filter"},
@@ -68,6 +69,10 @@ def _check_one_type(tensors: Iterable[TensorInfo]) -> None:
     require(len({tensor.data_type for tensor in tensors}) == 1, "its types differ")
 
 
+def _check_batches(dims: Sequence[int]) -> None:
+    require(max(dims, default=1) <= _MOST_BATCHES, f"it has more than {_MOST_BATCHES:,} batches or heads")
+
+
 def _as_rows(dim: Sequence[int], tensor: TensorInfo) -> Shape:
     require(tensor.data is not None or is_packed(tensor), f"{tensor} is not packed in row-major order")
     return layout.packed(dim)
@@ -98,6 +103,7 @@ def _matmul(recipe: Recipe, node: NodeInfo, result: Result) -> None:
     a, b = node.inputs["a"], node.inputs["b"]
     require(len(a.dim) <= 3, "it has more than one batch axis")
     require(len(a.dim) == 2 or a.dim[0] == b.dim[0] or 1 in (a.dim[0], b.dim[0]), "its batches are grouped")
+    _check_batches([*a.dim[:-2], *b.dim[:-2]])
     _check_one_type([a, b])
     require(a.data_type.itemsize == 2, "cuDNN would round a float32 matmul to TF32")
     left, right = (recipe.read(tensor, _in_any([(0, 1, 2), (0, 2, 1)], tensor)) for tensor in (a, b))
@@ -157,6 +163,7 @@ def _attention(recipe: Recipe, node: NodeInfo, result: Result) -> None:
     assert isinstance(op, ops.Sdpa | ops.SdpaBackward)
     for port in sorted({*given, *node.outputs} - {"q", "k", "v", "o", "stats", "do", "dq", "dk", "dv"}):
         require(False, f"it has {port}")
+    _check_batches(given["q"].dim[:2])
     require(not op.alibi_mask, "it has an ALiBi mask")
     _check_one_type(tensor for port, tensor in {**given, **node.outputs}.items() if port != "stats")
     require(given["q"].data_type.itemsize == 2, "cuDNN would round float32 attention to TF32")

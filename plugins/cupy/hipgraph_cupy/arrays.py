@@ -1,7 +1,8 @@
 """CuPy's arrays, and through them any other library's GPU arrays."""
 
 import sys
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -49,14 +50,22 @@ class CupyArrays(ArrayKind):
             return cupy.from_dlpack(array)
 
 
-def _scope(number: int, stream: Stream) -> ExitStack:
-    """Makes a device, and a stream if one is given, CuPy's current ones."""
+@contextmanager
+def _scope(number: int, stream: Stream) -> Iterator[None]:
+    """Makes a device, and a stream if one is given, CuPy's current ones.
+
+    CuPy's own `with` would go back to the enclosing `with`, and so undo a caller's `use()`.
+    """
     cuda = sys.modules["cupy"].cuda
-    scope = ExitStack()
-    scope.enter_context(cuda.Device(number))
-    if stream is not None:
-        scope.enter_context(cuda.Stream.from_external(_Handle(stream)) if stream else cuda.Stream.null)
-    return scope
+    device, previous = cuda.runtime.getDevice(), cuda.get_current_stream(number)
+    cuda.runtime.setDevice(number)
+    try:
+        if stream is not None:
+            (cuda.Stream.from_external(_Handle(stream)) if stream else cuda.Stream.null).use()
+        yield
+    finally:
+        previous.use()
+        cuda.runtime.setDevice(device)
 
 
 class _Handle(int):

@@ -1,13 +1,16 @@
 """A CUDA or ROCm GPU. Its memory handles are plain addresses, and its streams are raw handles."""
 
+import gc
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
+from hipgraph.compiler.grid import folded
 from hipgraph.errors import ExecutionError, NotSupportedError
 from hipgraph.plugin import Bytes, Device, Memory, Stream, TensorInfo
 
@@ -19,12 +22,14 @@ except ImportError as error:
 
 from hipgraph_cupy import driver
 from hipgraph_cupy.arrays import device_id
-from hipgraph_cupy.gpu import Binary, Gpu, Program
+from hipgraph_cupy.gpu import Binary, Gpu, Job, Program
 from hipgraph_cupy.launcher import GpuLauncher, Loaded
 from hipgraph_cupy.triton_pool import triton_version
 
 runtime = cupy.cuda.runtime
 _LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
+_OUT_OF_MEMORY = 2  # in both runtimes
+MAX_FUNCTIONS = 1024  # that stay loaded with no plan to use them
 _opened = threading.Event()
 _forked = threading.Event()
 os.register_at_fork(after_in_child=lambda: _forked.set() if _opened.is_set() else None)
@@ -46,8 +51,22 @@ class Allocation:
 
     def __init__(self, device: "GpuDevice", nbytes: int) -> None:
         with device.made_current(), device.outside_capture():
-            self.address: int = runtime.malloc(nbytes)
+            try:
+                self.address: int = runtime.malloc(nbytes)
+            except runtime.CUDARuntimeError as error:
+                if error.status != _OUT_OF_MEMORY:
+                    raise
+                _release_idle_memory()
+                self.address = runtime.malloc(nbytes)
         weakref.finalize(self, device.free, self.address).atexit = False
+
+
+def _release_idle_memory() -> None:
+    """The pools of array libraries keep all that they ever had."""
+    gc.collect()
+    cupy.get_default_memory_pool().free_all_blocks()
+    if "torch" in sys.modules:
+        sys.modules["torch"].cuda.empty_cache()
 
 
 class GpuDevice(Device):
@@ -57,12 +76,13 @@ class GpuDevice(Device):
         self.number, self.id = number, device_id(number)
         self._properties = runtime.getDeviceProperties(number)
         self.name = self._properties["name"].decode()
+        self.memory_bytes = self._properties["totalGlobalMem"]
         # CuPy's HIP builds do not support stream capture.
         self.replays = not runtime.is_hip and runtime.driverGetVersion() >= driver.LEAST_VERSION
         self.outside_capture = nullcontext if runtime.is_hip else driver.outside_capture
         self._launcher = GpuLauncher(self)
         self._context = -1
-        self._function = lru_cache(maxsize=1024)(self._load_function)
+        self._function = lru_cache(MAX_FUNCTIONS)(self._load_function)
 
     @property
     def launcher(self) -> GpuLauncher:
@@ -100,7 +120,14 @@ class GpuDevice(Device):
         finally:
             runtime.setDevice(previous)
 
+    def most_groups(self, threads: int) -> int:
+        """Along one axis of a grid. HIP's limit is on the threads."""
+        return (2**32 - 1) // threads if runtime.is_hip else 2**31 - 1
+
     def load(self, program: Program) -> Loaded:
+        if program.kernel.groups.hi > self.most_groups(program.kernel.threads):
+            kernel = folded(program.kernel, self.gpu, self.gpu.dialect, "blockIdx.y")
+            program = Program(kernel, self.gpu.assemble(Job(kernel.source, is_triton=False)))
         return Loaded(program.kernel, self._function(program.binary, program.kernel.name), program.binary.shared_bytes)
 
     def _load_function(self, binary: Binary, name: str) -> Any:
@@ -160,13 +187,25 @@ class GpuDevice(Device):
     def timeline(self, stream: Stream) -> Hashable:
         _check_process()
         if stream <= _LEGACY_STREAM:  # which cannot be captured
-            return 0
-        if not runtime.is_hip and runtime.streamIsCapturing(stream):
-            return Capture(driver.capture_id(stream))
-        return (stream, threading.get_ident()) if stream == _PER_THREAD_STREAM else stream
+            return None
+        if runtime.is_hip:
+            return (stream, threading.get_ident()) if stream == _PER_THREAD_STREAM else stream
+        return Capture(driver.capture_id(stream)) if runtime.streamIsCapturing(stream) else driver.stream_id(stream)
 
     def is_recording(self, timeline: Hashable) -> bool:
         return isinstance(timeline, Capture)
+
+    def fence(self, stream: Stream) -> Callable[[], None] | None:
+        if self.is_recording(self.timeline(stream)):
+            return None
+        with nullcontext() if self.is_current() else self.made_current():
+            event = cupy.cuda.Event(block=True, disable_timing=True)
+            runtime.eventRecord(event.ptr, stream)
+        return partial(self._wait, event)
+
+    def _wait(self, event: Any) -> None:
+        with self.made_current(), self.outside_capture():
+            event.synchronize()
 
     def time(self, run: Callable[[], object], repeats: int) -> float:
         with self.made_current():

@@ -44,6 +44,13 @@ def capture_id(stream: int) -> int:
     return number.value
 
 
+def stream_id(stream: int) -> int:
+    """Unlike its handle, which a later stream may get while work is still queued, this is never used again."""
+    number = c_uint64()
+    check(library().cuStreamGetId(c_void_p(stream), byref(number)))
+    return number.value
+
+
 def last_captured_node(stream: int) -> c_void_p:
     nodes, edges, count = ctypes.POINTER(c_void_p)(), c_void_p(), c_size_t()
     query = library().cuStreamGetCaptureInfo_v3

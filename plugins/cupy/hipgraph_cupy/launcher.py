@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import cupy
 
 from hipgraph.compiler import Kernel
+from hipgraph.compiler.grid import FoldedKernel, grid_of
 from hipgraph.plugin import Arguments, Launcher, Memory, Runner, Step, Stream, TensorInfo
 from hipgraph_cupy import driver
 from hipgraph_cupy.gpu import SPARE_PARAMS
@@ -31,8 +32,10 @@ class Launch:
     def __init__(self, loaded: Loaded, overlaps: bool) -> None:
         self.kernel, self._function = loaded.kernel, c_void_p(loaded.function.ptr)
         self.places = [(tensor, place) for place, tensor in enumerate(self.kernel.tensors)]
-        self.has_sizes = bool(self.kernel.params) or not self.kernel.groups.is_const
-        count = len(self.kernel.tensors) + len(self.kernel.params) + SPARE_PARAMS
+        self.has_sizes = (
+            bool(self.kernel.params) or not self.kernel.groups.is_const or isinstance(self.kernel, FoldedKernel)
+        )
+        count = len(self.kernel.tensors) + len(self.kernel.params) + SPARE_PARAMS  # a folded kernel takes one of them
         self.values = (c_uint64 * count)()
         self._params = (c_void_p * count)(*(addressof(self.values) + 8 * place for place in range(count)))
         groups, threads = self.kernel.groups.hi, self.kernel.threads
@@ -43,23 +46,23 @@ class Launch:
 
     def resize(self, arguments: Arguments) -> bool:
         """Sets the sizes and scalars. Returns whether any changed."""
-        kernel, before = self.kernel, (bytes(self.values), self._config.groups)
-        self._config.groups = kernel.group_count(arguments)
+        kernel, config, before = self.kernel, self._config, (bytes(self.values), self._config.groups)
+        config.groups, config.groups_y = grid_of(kernel, kernel.group_count(arguments))
         for place, packed in enumerate(kernel.packed_params(arguments), len(kernel.tensors)):
             self.values[place] = int.from_bytes(packed, "little")
-        return before != (bytes(self.values), self._config.groups)
+        return before != (bytes(self.values), config.groups)
 
     def update(self, executable: int, node: c_void_p) -> None:
         """Writes the arguments into a graph's node. Replays that are already queued keep the old ones."""
-        config = self._config
-        params = driver.KernelNode(self._function, config.groups, 1, 1, config.threads, 1, 1, config.shared)
-        params.params = addressof(self._params)
+        params = driver.KernelNode(self._function, *self._shape(), addressof(self._params))
         driver.check(driver.library().cuGraphExecKernelNodeSetParams_v2(c_void_p(executable), node, byref(params)))
 
-    def _start(self, stream: int) -> None:
+    def _shape(self) -> tuple[int, ...]:
         config = self._config
-        shape = (config.groups, 1, 1, config.threads, 1, 1, config.shared)
-        cupy.cuda.driver.launchKernel(self._function.value, *shape, stream, addressof(self._params), 0)
+        return config.groups, config.groups_y, 1, config.threads, 1, 1, config.shared
+
+    def _start(self, stream: int) -> None:
+        cupy.cuda.driver.launchKernel(self._function.value, *self._shape(), stream, addressof(self._params), 0)
 
     def _start_overlapped(self, stream: int) -> None:
         self._config.stream = stream

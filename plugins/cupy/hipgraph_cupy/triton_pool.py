@@ -43,23 +43,27 @@ def compile_in_worker(request: str) -> bytes:
         try:
             worker, is_new = _idle.pop(), False
         except IndexError:
-            environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-            pipe = subprocess.PIPE
-            worker, is_new = subprocess.Popen(_COMMAND, stdin=pipe, stdout=pipe, text=True, env=environment), True
+            worker, is_new = _start(), True
         assert worker.stdin and worker.stdout
         reply = ""
         with suppress(BrokenPipeError):
             print(request, file=worker.stdin, flush=True)
             reply = worker.stdout.readline()
-        if reply:
+        if reply.endswith("\n"):
             break
         _stop(worker)
-        if is_new:  # an old one may only have timed out
+        if is_new:  # an old one may only have retired
             raise NotSupportedError(f"Triton's compiler exited with status {worker.returncode}", "INTERNAL_ERROR")
     _idle.append(worker)
     if error := json.loads(reply).get("error"):
         raise NotSupportedError(f"Triton could not compile a kernel: {error}", "INTERNAL_ERROR")
     return reply.encode()
+
+
+def _start() -> "subprocess.Popen[str]":
+    """In a process group of its own, which Ctrl-C in a terminal does not reach. It ends when its input does."""
+    environment, pipe = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}, subprocess.PIPE
+    return subprocess.Popen(_COMMAND, stdin=pipe, stdout=pipe, text=True, env=environment, start_new_session=True)
 
 
 def _stop(worker: "subprocess.Popen[str]") -> None:

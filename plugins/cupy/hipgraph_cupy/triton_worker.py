@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 IDLE_SECONDS = 30
+MOST_REQUESTS = 200  # Triton keeps something of each, in memory and on disk
 _PACKED = re.compile(r"\b(add|sub|min|max)\.([su]16)x2\s+(\S+),\s*(\S+),\s*(\S+);")
 _UNPACKED = (
     r"{ .reg .b32 w<2>; .reg .b16 h<4>; mov.b32 w0, \4; mov.b32 w1, \5; mov.b32 {h0, h1}, w0; mov.b32 {h2, h3}, w1; "
@@ -54,12 +55,14 @@ def compile_request(request: dict[str, Any], folder: Path) -> dict[str, Any]:
 def main() -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever the compiler prints must not pass for a reply
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, suppress(BrokenPipeError):  # the parent may have been killed
         os.environ.update(TRITON_CACHE_DIR=folder, TRITON_DISABLE_LINE_INFO="1", TRITON_STORE_BINARY_ONLY="1")
         os.environ.pop("TRITON_INTERPRET", None)
         with suppress(ImportError):  # a build for ROCm may lack NVIDIA's back end
             unpack_short_arithmetic()
-        while select.select([sys.stdin], [], [], IDLE_SECONDS)[0] and (line := sys.stdin.readline()):
+        for _ in range(MOST_REQUESTS):
+            if not (select.select([sys.stdin], [], [], IDLE_SECONDS)[0] and (line := sys.stdin.readline())):
+                break
             try:
                 reply = compile_request(json.loads(line), Path(folder))
             except Exception as error:

@@ -28,12 +28,8 @@ class OpenclArrays(ArrayKind):
         start = int(array.offset + sum(reach for reach in reaches if reach < 0))
         if start < 0 or start + sum(map(abs, reaches)) + array.dtype.itemsize > buffer.size:
             raise ExecutionError(f"its offset and strides reach outside its buffer of {buffer.size:,} bytes")
-        flags = buffer.flags
-        is_fragile = not isinstance(buffer, cl.Buffer) or bool(
-            flags & cl.mem_flags.USE_HOST_PTR
-        )  # the first is a pool's
-        memory = Region(Block(buffer, array.events, is_fragile), start)
-        return (*form, not flags & cl.mem_flags.READ_ONLY), _address(buffer) + start, memory
+        memory = Region(Block(buffer, array.events), start)
+        return (*form, not buffer.flags & cl.mem_flags.READ_ONLY), _address(buffer) + start, memory
 
     def empty(self, tensor: TensorInfo, like: Any, stream: Stream) -> Any:
         cl, size, queue = sys.modules["pyopencl"], tensor.data_type.itemsize, stream or like.queue

@@ -4,11 +4,14 @@ from collections.abc import Iterable
 from functools import partial
 
 from hipgraph import compiler
+from hipgraph.compiler.grid import folded
 from hipgraph.errors import NotSupportedError
 from hipgraph.plugin import HOST, GraphView, Step, TensorInfo
 from hipgraph_opencl.launcher import DeviceLauncher
 from hipgraph_opencl.queues import Queue
 from hipgraph_opencl.relay import relayed_steps
+
+MOST_THREADS = 2**32 - 1  # along one axis; AMD's runtime takes no more, nor does any device with 32-bit addresses
 
 
 def build_steps(part: GraphView, queue: Queue) -> list[Step]:
@@ -16,6 +19,10 @@ def build_steps(part: GraphView, queue: Queue) -> list[Step]:
     if queue.device is HOST:
         return relayed_steps(stages, queue)
     kernels = compiler.kernels_for(stages, partial(compiler.c_kernel, target=queue.target, dialect=queue.dialect))
+    kernels = [
+        folded(k, queue.target, queue.dialect, "get_group_id(1)") if k.groups.hi * k.threads > MOST_THREADS else k
+        for k in kernels
+    ]
     if problem := oversized((tensor for kernel in kernels for tensor in kernel.tensors), queue):
         raise NotSupportedError(problem)
     programs, launcher = queue.programs(kernel.source for kernel in kernels), DeviceLauncher()

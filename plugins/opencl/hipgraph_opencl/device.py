@@ -16,9 +16,15 @@ if TYPE_CHECKING:
 class Block:
     """A buffer, and the events that its contents wait for. For a caller's array they are the array's own list."""
 
-    def __init__(self, buffer: Any, events: list[Any], is_fragile: bool = False) -> None:
-        """OpenCL keeps a buffer until its work is done. The bytes of a fragile one go with the Python object."""
-        self.buffer, self.events, self.is_fragile = buffer, events, is_fragile
+    def __init__(
+        self,
+        buffer: Any,
+        events: list[Any],
+    ) -> None:
+        self.buffer, self.events, flags = buffer, events, buffer.flags
+        self.is_write_only = bool(flags & cl.mem_flags.WRITE_ONLY)
+        # OpenCL keeps a buffer until its work is done. A pool's bytes, or the host's, go with the Python object.
+        self.is_fragile = not isinstance(buffer, cl.Buffer) or bool(flags & cl.mem_flags.USE_HOST_PTR)
 
     def written_by(self, event: Any, awaited: Sequence[Any]) -> None:
         """`event` stands in for those that it awaited. pyopencl's `add_event` would block once the list is long.
@@ -34,7 +40,7 @@ class OpenclDevice(Device):
     def __init__(self, device_id: str, queue: "Queue") -> None:
         self.id, self.name, self.queue = device_id, queue.name, queue
         self.is_discrete = not queue.is_cpu and not queue.native.host_unified_memory
-        self.max_block_bytes = queue.max_buffer_bytes
+        self.max_block_bytes, self.memory_bytes = queue.max_buffer_bytes, queue.native.global_mem_size
 
     def allocate(self, nbytes: int) -> Block:
         block = Block(cl.Buffer(self.queue.commands.context, cl.mem_flags.READ_WRITE, nbytes), [])

@@ -8,6 +8,8 @@ from typing import Any
 import pyopencl as cl
 
 from hipgraph.compiler import Kernel
+from hipgraph.compiler.grid import grid_of
+from hipgraph.errors import ExecutionError
 from hipgraph.plugin import Arguments, Launcher, Memory, Runner, Step, Stream, TensorInfo
 
 _keeper = ThreadPoolExecutor(1, "hipgraph-opencl")  # holds fragile blocks until their work is done
@@ -33,7 +35,7 @@ class _Launch:
 
     def __init__(self, kernel: Kernel, program: Any) -> None:
         self.kernel, self.native = kernel, cl.Kernel(program, kernel.name)
-        self.global_size, self.local_size = (0,), (kernel.threads,)
+        self.global_size, self.local_size = (0, 0), (kernel.threads, 1)
         self._values: dict[int, bytes] = {}
 
     def point(self, place: int, buffer: Any, offset: int) -> None:
@@ -42,7 +44,8 @@ class _Launch:
 
     def resize(self, arguments: Arguments) -> None:
         kernel = self.kernel
-        self.global_size = (kernel.group_count(arguments) * kernel.threads,)
+        groups, rows = grid_of(kernel, kernel.group_count(arguments))
+        self.global_size = groups * kernel.threads, rows
         for place, packed in enumerate(kernel.packed_params(arguments), 2 * len(kernel.tensors)):
             self._set(place, packed)
 
@@ -58,6 +61,7 @@ class _Batch:
 
     def __init__(self, steps: Sequence[Step]) -> None:
         self.written = {tensor for step in steps for tensor in step.writes}
+        self.read = {tensor for step in steps for tensor in step.reads}
         self._launches = [_Launch(*step.work) for step in steps]
         self._users: dict[TensorInfo, list[tuple[_Launch, int]]] = {}
         for launch in self._launches:
@@ -103,6 +107,10 @@ class DeviceLauncher(Launcher):
             blocks = list(arenas)
             for tensor, slot in borrowed.items():
                 block, offset = memories[slot]
+                if block.is_write_only and tensor in batch.read:
+                    raise ExecutionError(
+                        f"a kernel reads {tensor}, but its buffer is WRITE_ONLY", "INVALID_VARIANT_PACK"
+                    )
                 batch.point(tensor, block.buffer, offset)
                 blocks.append(block)
             awaited = [event for block in blocks for event in block.events]

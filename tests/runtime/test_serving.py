@@ -1,0 +1,212 @@
+"""What a server does to a plan: threads, streams, dropped arrays, interruptions, and no end of calls."""
+
+import gc
+import inspect
+import itertools
+import sys
+import threading
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+import pytest
+from needs import need_module
+from runtime.mocks import Mock, StreamedCard, chain, whole
+
+import hipgraph as hg
+from hipgraph.runtime import routing
+from hipgraph.runtime.schedule import MAX_IDLE_TIMELINES
+
+X, W = whole(4, 6), whole(16, 16)
+
+
+def products():
+    g = hg.Graph(is_override_shape_enabled=True)
+    w = g.constant(W)
+    (g.tensor((8, 16), data_type="float") @ w @ w).set_output().set_name("y")
+    return g
+
+
+def test_eight_threads_share_a_plan_on_two_streams(engine):
+    device = None
+    if engine == "opencl":  # the device `cpu` has no streams
+        device = need_module("pyopencl").create_some_context(interactive=False)
+    plan = products().build(engine, device)
+    streams = [plan.device.new_stream() for _ in range(2)]
+
+    def call(seed):
+        x = whole(1 + seed % 8, 16, seed=seed)
+        return x, plan(x, stream=streams[seed % 2])["y"]
+
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(call, range(200)))
+    assert all(np.array_equal(y, x @ W @ W) for x, y in results)
+
+
+class Fenced(StreamedCard):
+    """Its work counts as queued until `is_done` is set."""
+
+    def __init__(self):
+        super().__init__()
+        self.is_done, self.fenced = threading.Event(), []
+
+    def fence(self, stream):
+        self.fenced.append(stream)
+        return lambda: self.is_done.wait(30)
+
+
+@pytest.fixture
+def card(install):
+    card = install(Mock("mock", Fenced())).device
+    yield card
+    card.is_done.set()
+
+
+def goes(alive):
+    deadline = time.monotonic() + 30
+    while alive() is not None and time.monotonic() < deadline:
+        time.sleep(0.001)
+    return alive() is None
+
+
+@pytest.mark.parametrize("how", ["call", "execute", "bind", "workspace"])
+def test_arrays_on_another_stream_last_until_its_work_is_done(card, how):
+    plan, x, y = chain().build(), card.hold(X), card.hold(X)
+    workspace = card.hold(np.zeros(plan.workspace_size, np.uint8))
+    if how == "call":
+        plan(x, stream="side")
+    elif how == "bind":
+        plan.bind({"x": x, "y": y}, stream="side")()
+    else:
+        plan.execute({"x": x, "y": y}, workspace if how == "workspace" else None, stream="side")
+    alive = weakref.ref({"execute": y, "workspace": workspace}.get(how, x).block)
+    del plan, x, y, workspace
+    time.sleep(0.01)
+    assert alive() is not None
+    card.is_done.set()
+    assert goes(alive)
+
+
+def test_a_library_needs_no_help_on_its_own_stream(card):
+    plan, x = chain().build(), card.hold(X)
+    plan(x)
+    plan(x, stream="the library's")
+    plan(X, stream="side")
+    assert card.fenced == []
+
+
+def test_a_caller_far_ahead_of_its_stream_waits_before_held_arrays_fill_the_device(card):
+    plan, done = chain().build(), []
+    card.memory_bytes = 16 * 5 * 2 * X.nbytes
+
+    def run_ahead():
+        for _ in range(50):
+            done.append(plan(card.hold(X), stream="side"))
+
+    with ThreadPoolExecutor(1) as pool:
+        ahead = pool.submit(run_ahead)
+        time.sleep(0.1)
+        before = len(done)
+        card.is_done.set()
+        ahead.result()
+    assert before <= 6
+
+
+def test_a_bound_call_keeps_its_stream(card):
+    class Stream:
+        pass
+
+    card.stream = lambda given: "a bare handle"
+    call = chain().build().bind({"x": X, "y": X.copy()}, stream=(stream := Stream()))
+    alive = weakref.ref(stream)
+    del stream
+    assert alive() is not None
+    del call
+    assert alive() is None
+
+
+def test_arenas_of_old_streams_and_routes_of_old_shapes_go(card, monkeypatch):
+    monkeypatch.setattr(routing, "MAX_ROUTES", 3)
+    plan, blocks, allocate = chain(is_override_shape_enabled=True).build(), [], card.allocate
+    card.allocate = lambda nbytes: blocks.append(weakref.ref(block := allocate(nbytes))) or block
+    for number in range(3 * MAX_IDLE_TIMELINES):
+        plan(X, stream=f"stream {number}")
+    assert sum(block() is not None for block in blocks) == MAX_IDLE_TIMELINES + 1
+    for columns in range(1, 7):
+        plan(X[:, :columns].copy())
+    assert len(plan._router._routes) == 3
+
+
+def test_a_dropped_plan_frees_its_memory_with_no_collection(engine, monkeypatch):
+    device, blocks = products().build(engine).device, []
+    allocate = device.allocate
+    monkeypatch.setattr(device, "allocate", lambda nbytes: blocks.append(weakref.ref(b := allocate(nbytes))) or b)
+    gc.disable()
+    try:
+        plan = products().build(engine)
+        for _ in range(3):
+            plan(W[:8])
+        del plan
+        assert blocks and all(block() is None for block in blocks)
+    finally:
+        gc.enable()
+
+
+def steps_of(work, interrupt_at=None):
+    """Counts the calls of hipgraph's functions in this thread, and presses Ctrl-C at one of them."""
+    count, previous = itertools.count(), sys.gettrace()
+
+    def watch(frame, event, argument):
+        is_ours = frame.f_globals.get("__name__", "").startswith("hipgraph")
+        # A generator is also entered to be closed, where Python drops any error.
+        if is_ours and not frame.f_code.co_flags & inspect.CO_GENERATOR and next(count) == interrupt_at:
+            raise KeyboardInterrupt
+
+    sys.settrace(watch)
+    try:
+        work()
+    finally:
+        sys.settrace(previous)
+    return next(count)
+
+
+def test_ctrl_c_during_a_build_or_a_first_call_leaves_the_graph_and_the_plan_usable(engine):
+    graph, x = products(), W[:3]
+    build = partial(graph.build, engine)
+    build()(x)
+    building, calling = steps_of(build), steps_of(partial(build(), x))
+    for share in np.linspace(0.02, 0.95, 8):
+        with pytest.raises(KeyboardInterrupt):
+            steps_of(build, int(share * building))
+        plan = build()
+        with pytest.raises(KeyboardInterrupt):
+            steps_of(partial(plan, x), int(share * calling))
+        assert np.array_equal(plan(x)["y"], x @ W @ W)
+
+
+INTERRUPT_THE_COMPILER = """
+import os, signal, numpy, hipgraph
+from hipgraph.plugin import cache
+
+os.setsid()
+signal.signal(signal.SIGINT, signal.default_int_handler)
+g, x, engine = hipgraph.Graph(), numpy.ones((32, 32), "float16"), os.environ["ENGINE"]
+(g.tensor_like(x) @ g.constant(x)).set_output().set_name("y")
+hipgraph.engines()
+write, cache._write = cache._write, lambda *entry: (os.killpg(0, signal.SIGINT), write(*entry))
+try:
+    g.build(engine)
+except KeyboardInterrupt:
+    cache._write = write
+    print(g.build(engine)(x)["y"].min())
+"""
+
+
+@pytest.mark.parametrize("engine", ["opencl", pytest.param("cupy", marks=pytest.mark.gpu)], indirect=True)
+def test_ctrl_c_from_a_terminal_while_kernels_compile_leaves_the_cache_usable(engine, python, tmp_path):
+    providers = f"numpy,{engine}"
+    printed = python(INTERRUPT_THE_COMPILER, ENGINE=engine, HIPGRAPH_CACHE_DIR=tmp_path, HIPGRAPH_PROVIDERS=providers)
+    assert printed == ["32.0"]
+    assert not list(tmp_path.rglob("tmp*"))
