@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from hipgraph import ops
+from hipgraph.errors import printable
 from hipgraph.graph.node import Node
 from hipgraph.graph.tensor import Tensor
 from hipgraph.graph.validation import topological_order
@@ -87,13 +88,8 @@ def figure_of(nodes: Sequence[AnyNode], placements: Mapping[AnyNode, Placement])
     return figure
 
 
-def plain(text: str) -> str:
-    """Names come from other people's files, so control characters are spelt out."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
 def shortened(text: str, most: int = _MOST_LETTERS) -> str:
-    text = plain(text)
+    text = printable(text)
     return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[-most // 2 :]}"
 
 

@@ -4,7 +4,7 @@ import struct
 from typing import Any
 
 from hipgraph.errors import FormatError, HipgraphError
-from hipgraph.formats import limits, tables
+from hipgraph.formats import binary_limits, tables
 from hipgraph.formats.schema import (
     INT,
     STRING,
@@ -21,7 +21,6 @@ from hipgraph.formats.schema import (
     located,
 )
 
-_TABLE_COST = 64  # what a table counts for in the decoded size, in bytes
 _VTABLE_HEAD = struct.Struct("<HH")  # its own size, and the table's
 
 # A field that a vtable lists, with the offsets in the table of its value and, for a union, of its tag.
@@ -47,12 +46,11 @@ def read(buffer: bytes) -> Record:
 class _Reader:
     def __init__(self, buffer: bytes) -> None:
         self.buffer, self.size = buffer, len(buffer)
-        self.decoded = 0
-        self.decoded_limit = min(limits.DECODED_BYTES, limits.DECODED_BYTES_PER_BYTE * len(buffer))
         self.vtables: dict[tuple[Table, int], tuple[int, list[_Stored]]] = {}
 
     def root(self, table: Table) -> Record:
         self.check_range(0, 4)
+        binary_limits.check(self.buffer, table)
         return self.table(table, self.follow(0))
 
     def check_range(self, start: int, size: int) -> None:
@@ -61,16 +59,11 @@ class _Reader:
                 f"bytes {start} to {start + size} lie outside its {self.size} bytes, so it is truncated or corrupt"
             )
 
-    def charge(self, size: int) -> None:
-        self.decoded += size
-        if self.decoded > self.decoded_limit:
-            raise FormatError(f"its {self.size} bytes decode to more than the limit of {self.decoded_limit}")
-
     def follow(self, position: int, alignment: int = 4) -> int:
         """The target of an offset. It has room for `alignment` bytes."""
         target: int = position + UINT.packing.unpack_from(self.buffer, position)[0]
         self.check_range(target, alignment)
-        if target == position or target % alignment:
+        if target == position or target % alignment or position % 4:
             raise FormatError(f"the offset at byte {position} is zero or misaligned")
         return target
 
@@ -79,7 +72,6 @@ class _Reader:
         key = table, start - INT.packing.unpack_from(buffer, start)[0]
         size, stored = self.vtables.get(key) or self.vtables.setdefault(key, self.vtable(*key))
         self.check_range(start, size)
-        self.charge(_TABLE_COST)
         record = table.empty.copy()
         for field, offset, tag_offset in stored:
             kind, position = field.type, start + offset
@@ -139,7 +131,6 @@ class _Reader:
     def length(self, start: int, item_size: int) -> int:
         length: int = UINT.packing.unpack_from(self.buffer, start)[0]
         self.check_range(start + 4, length * item_size)
-        self.charge(length * item_size)
         return length
 
     def blob(self, kind: Blob, start: int) -> str | bytes:
@@ -157,7 +148,6 @@ class _Reader:
     def vector(self, kind: Vector, start: int) -> list[Any]:
         item = kind.item
         length = self.length(start, item.packing.size if isinstance(item, Number) else 4)
-        kind.check_length(length)
         if isinstance(item, Number):
             return list(struct.unpack_from(f"<{length}{item.code}", self.buffer, start + 4))
         records: list[Record] = []

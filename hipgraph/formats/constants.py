@@ -7,13 +7,16 @@ over such a tensor. To us it says that a second file is needed, and which.
 import hashlib
 import itertools
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hipgraph.errors import FormatError
+from hipgraph.errors import FormatError, reason
+from hipgraph.formats import limits
 from hipgraph.formats.schema import shown
 from hipgraph.graph import layout
 from hipgraph.graph.data_type import STANDARD_TYPES, DataType
@@ -59,26 +62,45 @@ def take_marker(graph: GraphStructure) -> str | None:
     return marker.name
 
 
-def read(contents: bytes, graph: GraphStructure, marker: str) -> None:
-    """Gives the graph its constants, if `contents` holds the very ones that it was saved with."""
+def read(path: Path, graph: GraphStructure, marker: str) -> None:
+    """Gives the graph its constants, if the file holds the very ones that it was saved with."""
     import safetensors
 
+    by_key = {str(t.uid): t for t in graph.tensors if t.dim and min(t.dim) > 0 and t.data_type and not t.producer}
     deserialize: Callable[[bytes], list[tuple[str, dict[str, Any]]]] = safetensors.deserialize
     try:
-        entries = deserialize(contents)
+        entries = deserialize(_contents(path, list(by_key.values())))
+    except (OSError, MemoryError) as error:
+        raise FormatError(reason(error)) from None
     except safetensors.SafetensorError as error:
         raise FormatError(f"it is not a safetensors file: {shown(str(error))}") from None
-    by_key = {str(t.uid): t for t in graph.tensors if t.dim and min(t.dim) > 0 and t.data_type}
     arrays = {}
     for key, entry in entries:
         tensor = by_key.get(key)
-        if tensor is None or len(entry["data"]) != math.prod(tensor.dim) * type_of(tensor).itemsize:
+        if tensor is None or len(entry["data"]) != _size(tensor):
             raise FormatError(f"it belongs to another graph: its entry {shown(key)} fits no tensor")
         arrays[tensor] = np.frombuffer(entry["data"], type_of(tensor).numpy).reshape(tensor.dim)
     if _marker_name(arrays) != marker:
         raise FormatError("its values are not those that the graph was saved with")
     for tensor, array in arrays.items():
         tensor.data = layout.frozen(array, tensor.stride)
+
+
+def _contents(path: Path, inputs: Sequence[Tensor]) -> bytes:
+    if path.exists() and not path.is_file():
+        raise FormatError("it is not a regular file")
+    with path.open("rb") as file:
+        header = int.from_bytes(file.peek(8)[:8], "little")
+        size, most = os.fstat(file.fileno()).st_size, limits.CONSTANTS_HEADER_BYTES * (len(inputs) + 1)
+        if header > most:
+            raise FormatError(f"it is not a safetensors file with a header within the limit of {most} bytes")
+        if size > (most := 8 + header + sum(map(_size, inputs))):
+            raise FormatError(f"it belongs to another graph: it has {size} bytes, and the limit for this one is {most}")
+        return file.read(size)
+
+
+def _size(tensor: Tensor) -> int:
+    return math.prod(tensor.dim) * type_of(tensor).itemsize
 
 
 def _marker_name(arrays: Arrays) -> str:

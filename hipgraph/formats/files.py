@@ -1,16 +1,15 @@
 """Loading and saving: the choice of format, and the file of constants beside the graph."""
 
 import os
-from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from hipgraph.errors import FormatError, HipgraphError
-from hipgraph.formats import atomic, binary_reader, constants, json_dialect, limits, records, vendor
+from hipgraph.errors import FormatError, HipgraphError, reason
+from hipgraph.formats import atomic, binary_reader, binary_writer, constants, json_dialect, limits, records, vendor
 from hipgraph.formats.records import G
-from hipgraph.formats.schema import located
+from hipgraph.formats.schema import Record, located
 from hipgraph.graph.structure import GraphStructure
-from hipgraph.graph.tensor import Tensor
 
 _CONSTANTS_SUFFIX = ".constants.safetensors"
 
@@ -29,20 +28,17 @@ def read_file(path: str | os.PathLike[str], graph_class: type[G], vendor_op: ven
         raise FormatError("a string is taken as a path; to load JSON text, pass text.encode()")
     file = _path(path)
     try:
-        graph = _parse(_contents(file), graph_class, vendor_op)
-        if marker := constants.take_marker(graph):
-            _read_constants(_constants_path(file), graph, marker)
+        return _read_pair(file, graph_class, vendor_op)
     except HipgraphError as error:
         raise located(repr(str(file)), error) from None
-    return graph
 
 
 def to_binary(graph: GraphStructure) -> bytes:
-    return _binary(graph, _without_constants(graph))
+    return binary_writer.write(_without_constants(graph))
 
 
 def to_json(graph: GraphStructure) -> str:
-    return _json(graph, _without_constants(graph)).decode()
+    return json_dialect.write(_without_constants(graph)).decode()
 
 
 def save(graph: GraphStructure, path: str | os.PathLike[str]) -> None:
@@ -53,11 +49,39 @@ def save(graph: GraphStructure, path: str | os.PathLike[str]) -> None:
     if any(tensor.data is not None for tensor in listed):
         weights, marker = constants.write(graph, listed)
         listed.append(marker)
-    contents = _json(graph, listed) if file.suffix.lower() == ".json" else _binary(graph, listed)
+    write = json_dialect.write if file.suffix.lower() == ".json" else binary_writer.write
+    contents = write(records.write(graph, listed))
     try:
-        atomic.replace_pair(file, contents, _constants_path(file), weights)
+        atomic.replace_pair(file, contents, _constants_path(file), weights, partial(_holds_constants_of, file))
     except (OSError, ValueError) as error:
-        raise FormatError(f"cannot write {str(file)!r}: {_reason(error)}") from None
+        raise FormatError(f"cannot write {str(file)!r}: {reason(error)}") from None
+
+
+def _read_pair(file: Path, graph_class: type[G], vendor_op: vendor.Lookup) -> G:
+    side = _constants_path(file)
+    while True:
+        stamp = _stamp(file)
+        graph = _parse(_contents(file), graph_class, vendor_op)
+        if not (marker := constants.take_marker(graph)):
+            return graph
+        try:
+            constants.read(side, graph, marker)
+            return graph
+        except FormatError as error:
+            with suppress(FormatError):  # a save may be under way, or have crashed
+                constants.read(atomic.previous(side), graph, marker)
+                return graph
+            if _stamp(file) == stamp:  # or else a whole save came between the two files
+                raise located(f"the graph needs its constants from {side.name!r}", error) from None
+
+
+def _holds_constants_of(file: Path, side: Path) -> bool:
+    with suppress(HipgraphError):
+        graph = _parse(_contents(file), GraphStructure, lambda _: None)
+        if marker := constants.take_marker(graph):
+            constants.read(side, graph, marker)
+            return True
+    return False
 
 
 def _parse(buffer: bytes, graph_class: type[G], vendor_op: vendor.Lookup) -> G:
@@ -68,31 +92,19 @@ def _parse(buffer: bytes, graph_class: type[G], vendor_op: vendor.Lookup) -> G:
     limits.check_file_size(view.nbytes)
     if not view.nbytes:
         raise FormatError("the input is empty")
-    buffer = view.tobytes()
+    buffer = buffer if type(buffer) is bytes else view.tobytes()
     read = binary_reader.read if binary_reader.has_root(buffer) else json_dialect.read
     graph = records.read(read(buffer), graph_class)
     vendor.unwrap(graph, vendor_op)
     return graph
 
 
-def _binary(graph: GraphStructure, listed: Sequence[Tensor]) -> bytes:
-    from hipgraph.formats import binary_writer  # keeps `flatbuffers` out of `import hipgraph`
-
-    return binary_writer.write(records.write(graph, listed))
-
-
-def _json(graph: GraphStructure, listed: Sequence[Tensor]) -> bytes:
-    contents = json_dialect.write(records.write(graph, listed)).encode()
-    limits.check_file_size(len(contents))
-    return contents
-
-
-def _without_constants(graph: GraphStructure) -> list[Tensor]:
+def _without_constants(graph: GraphStructure) -> Record:
     listed = records.prepare(graph)
     for tensor in listed:
         if tensor.data is not None:
             raise FormatError(f"hipDNN's formats cannot hold the values of constant {tensor}; use save(path)")
-    return listed
+    return records.write(graph, listed)
 
 
 def _path(path: str | os.PathLike[str]) -> Path:
@@ -112,17 +124,12 @@ def _contents(file: Path) -> bytes:
             limits.check_file_size(size)
             return stream.read(size or limits.FILE_BYTES + 1)  # a pipe has no size
     except (OSError, ValueError) as error:
-        raise FormatError(f"cannot read it: {_reason(error)}") from None
+        raise FormatError(f"cannot read it: {reason(error)}") from None
 
 
-def _read_constants(file: Path, graph: GraphStructure, marker: str) -> None:
-    with suppress(OSError, FormatError):
-        return constants.read(atomic.previous(file).read_bytes(), graph, marker)
-    try:
-        constants.read(file.read_bytes(), graph, marker)
-    except (OSError, FormatError) as error:
-        raise FormatError(f"the graph needs its constants from {file.name!r}: {_reason(error)}") from None
-
-
-def _reason(error: Exception) -> str:
-    return getattr(error, "strerror", None) or str(error)
+def _stamp(file: Path) -> tuple[int, int] | None:
+    """What each save changes."""
+    with suppress(OSError, ValueError):
+        if file.is_file():
+            return (status := file.stat()).st_ino, status.st_mtime_ns
+    return None

@@ -2,21 +2,23 @@
 
 import json
 import math
+import operator
 import struct
 import uuid
+from collections.abc import Callable
+from functools import cache, partial, reduce
 from typing import Any
 
 from hipgraph.errors import FormatError, HipgraphError
-from hipgraph.formats import tables
+from hipgraph.formats import json_limits, limits, tables
 from hipgraph.formats.schema import (
-    BYTES,
     NO_MEMBER,
     STRING,
     UBYTE,
     Enum,
+    Field,
     Number,
     Record,
-    Rule,
     Struct,
     Table,
     Type,
@@ -34,68 +36,137 @@ _OLDER_KEYS = {
     "epsilon_tensor_uid": "epsilon_uid",
 }
 _MISSING = object()
+_BYTE_LIST = Vector(UBYTE, limits.FILE_BYTES)
+
+Converter = Callable[[Any], Any]
 
 
 def read(buffer: bytes) -> Record:
     try:
-        document = parse(buffer)
+        document = parse(buffer, tables.GRAPH)
     except FormatError as error:
-        raise located("the input is neither a binary hipDNN graph nor valid JSON", error) from None
+        raise located("the input is neither a binary hipDNN graph nor valid JSON within the limits", error) from None
     try:
         return decode(tables.GRAPH, document)
     except FormatError as error:
         raise located("the JSON is not a hipDNN graph", error) from None
 
 
-def write(record: Record) -> str:
-    return serialize(encode(tables.GRAPH, record))
+def write(record: Record) -> bytes:
+    text = serialize(encode(tables.GRAPH, record))
+    limits.check_file_size(len(text))
+    return text
 
 
-def parse(text: bytes | str) -> Any:
+def parse(text: bytes, table: Table | None = None) -> Any:
+    """`table` is what the text should hold, and gives the limits of its lists."""
     try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        if error.doc[error.pos :] == "\0":  # hipDNN's C API ends the text with it
-            return parse(error.doc[: error.pos])
-        raise FormatError(str(error)) from None
+        if not (encoding := json.detect_encoding(text)).startswith("utf-8"):
+            text = text.decode(encoding).encode()
+        json_limits.check(text, table)
+        return json.loads(text.removesuffix(b"\0").decode("utf-8-sig"))  # hipDNN's C API ends the text with a NUL
     except ValueError as error:
         raise FormatError(str(error)) from None
-    except RecursionError:
-        raise FormatError("it is nested too deeply") from None
 
 
-def serialize(document: Any) -> str:
-    return json.dumps(document, ensure_ascii=False, sort_keys=True, separators=(",", ":"))
+def serialize(document: Any) -> bytes:
+    try:
+        return json.dumps(document, ensure_ascii=False, sort_keys=True, separators=(",", ":")).encode()
+    except UnicodeEncodeError as error:
+        raise FormatError(f"{shown(error.object[error.start : error.end])} is not valid Unicode") from None
 
 
 def decode(table: Table, document: Any) -> Record:
     record = table.empty.copy()
     _expect(dict, "an object", document)
     # Files in hipDNN's own tree put some keys into the wrong object of their node.
-    sections = {name: document[name] for name in _SECTIONS if isinstance(document.get(name), dict)}
-    anywhere = document
-    if sections:
-        anywhere = {key: value for section in (*sections.values(), document) for key, value in section.items()}
-    for field in table.fields:
-        kind = field.type
-        key = kind.json_key if isinstance(kind, Union) else field.name
+    anywhere, sections = document, {}
+    if not document.keys().isdisjoint(_SECTIONS):
+        sections = {name: document[name] for name in _SECTIONS if isinstance(document.get(name), dict)}
+        anywhere = reduce(operator.or_, sections.values(), {}) | document
+    for field, key, convert in _plan(table, _decoder):
         value = sections.get(field.section or "", anywhere).get(key, _MISSING)
         if value is _MISSING:
             value = anywhere.get(key, anywhere.get(_OLDER_KEYS.get(key), _MISSING))
-        if value is _MISSING and field.rule is Rule.REQUIRED:
-            raise FormatError(f"key {key!r} is missing" + (f" from {field.section!r}" if field.section else ""))
+            if value is _MISSING and field.rule is tables.REQUIRED:
+                raise FormatError(f"key {key!r} is missing" + (f" from {field.section!r}" if field.section else ""))
         if value is _MISSING or (value is None and field.optional):
             continue
-        if isinstance(kind, Union):
-            member = kind.member(_expect(str, f"a name for {key!r}", value))
+        if isinstance(field.type, Union):
+            member = field.type.member(_expect(str, f"a name for {key!r}", value))
             record[field.tag_key] = member.name
             record[field.name] = decode(member, document) if isinstance(member, Table) else _bare(member, document)
             continue
         try:
-            record[field.name] = _decode_value(kind, value)
+            record[key] = convert(value)
         except HipgraphError as error:
             raise located(key, error) from None
     return record
+
+
+def encode(table: Table, record: Record) -> Record:
+    document: Record = {}
+    for field, key, convert in _plan(table, _encoder):
+        value = record.get(field.name)
+        home = document.setdefault(field.section, {}) if field.section else document
+        if field.rule is tables.OMITTED and value in (field.absent, []):
+            continue
+        try:
+            if not isinstance(field.type, Union):
+                home[key] = None if value is None and field.optional else convert(value)
+            elif record[field.tag_key] != NO_MEMBER:
+                member = field.type.member(record[field.tag_key])
+                document |= _encoder(member)(value) | {key: member.name}
+        except FormatError as error:
+            raise located(field.name, error) from None
+    return document
+
+
+@cache
+def _plan(table: Table, converter: Callable[[Type], Converter]) -> list[tuple[Field, str, Converter]]:
+    """Each field, with its key and what converts the value of that key."""
+    return [
+        (field, field.type.json_key, str)
+        if isinstance(field.type, Union)
+        else (field, field.name, converter(field.type))
+        for field in table.fields
+    ]
+
+
+@cache
+def _decoder(kind: Type) -> Converter:
+    match kind:
+        case Number():
+            return partial(_number, kind)
+        case Enum():
+            return partial(_enum_name, kind)
+        case Vector():
+            return partial(_list, kind, _decoder(kind.item))
+        case Table():
+            return partial(decode, kind)
+        case Struct():
+            return _uuid if kind is tables.UUID else partial(_members, kind, _decoder(kind.item))
+    if kind is STRING:
+        return _text
+    return lambda value: bytes(_list(_BYTE_LIST, _decoder(UBYTE), value))
+
+
+@cache
+def _encoder(kind: Type) -> Converter:
+    match kind:
+        case Number():
+            return partial(_finite if isinstance(kind.zero, float) else _number, kind)
+        case Enum():
+            return dict(zip(kind.names, kind.spellings, strict=True)).__getitem__
+        case Vector():
+            return lambda values: _list(kind, _encoder(kind.item), values or [])
+        case Table():
+            return partial(encode, kind)
+        case Struct() if kind is tables.UUID:
+            return lambda value: str(uuid.UUID(bytes=value["bytes"]))
+        case Struct():
+            return partial(_members, kind, _encoder(kind.item))
+    return (lambda text: _text(text or "")) if kind is STRING else lambda data: list(data or ())
 
 
 def _bare(member: Struct, document: Record) -> Record:
@@ -107,89 +178,56 @@ def _bare(member: Struct, document: Record) -> Record:
         raise located("value", error) from None
 
 
-def _decode_value(kind: Type, value: Any) -> Any:
-    if isinstance(kind, Number):
-        return _number(kind, value)
-    if isinstance(kind, Enum):
-        spelling = value.lower() if isinstance(value, str) else value
-        if type(value) not in (str, int, float) or spelling not in kind.by_spelling:
-            raise FormatError(f"{shown(value)} is not a {kind.name}; choose from {', '.join(map(str, kind.spellings))}")
-        return kind.by_spelling[spelling]
-    if isinstance(kind, Vector):
-        return _decode_vector(kind, _expect(list, "a list", value))
-    if isinstance(kind, Table):
-        return decode(kind, value)
-    if kind is tables.UUID:
-        try:
-            return {"bytes": uuid.UUID(_text(value)).bytes}
-        except ValueError:
-            raise FormatError(f"{shown(value)} is not a UUID") from None
-    if isinstance(kind, Struct):
-        if missing := set(kind.members) - _expect(dict, "an object", value).keys():
-            raise FormatError(f"key {min(missing)!r} is missing")
-        return {member: _number(kind.item, value[member]) for member in kind.members}
-    if kind is BYTES:
-        return bytes(_number(UBYTE, byte) for byte in _expect(list, "a list", value))
-    return _text(value)
+def _enum_name(kind: Enum, value: Any) -> str:
+    spelling = value.lower() if isinstance(value, str) else value
+    if type(value) not in (str, int, float) or spelling not in kind.by_spelling:
+        raise FormatError(f"{shown(value)} is not a {kind.name}; choose from {', '.join(map(str, kind.spellings))}")
+    return kind.by_spelling[spelling]
 
 
-def _decode_vector(kind: Vector, values: list[Any]) -> list[Any]:
-    kind.check_length(len(values))
+def _uuid(value: Any) -> Record:
+    try:
+        return {"bytes": uuid.UUID(_text(value)).bytes}
+    except ValueError:
+        raise FormatError(f"{shown(value)} is not a UUID") from None
+
+
+def _members(kind: Struct, convert: Converter, value: Any) -> Record:
+    if missing := set(kind.members) - _expect(dict, "an object", value).keys():
+        raise FormatError(f"key {min(missing)!r} is missing")
+    return {member: convert(value[member]) for member in kind.members}
+
+
+def _list(kind: Vector, convert: Converter, values: Any) -> list[Any]:
+    if type(values) is not list or len(values) > kind.limit:
+        kind.check_length(len(_expect(list, "a list", values)))
+    if isinstance(kind.item, Number) and type(kind.item.zero) is int:
+        least, most = kind.item.bounds
+        for value in values:
+            if type(value) is not int or not least <= value <= most:
+                break
+        else:
+            return list(values)  # as nearly every list is
     items: list[Any] = []
     try:
         for value in values:
-            items.append(_decode_value(kind.item, value))
+            items.append(convert(value))
     except HipgraphError as error:
         raise located(f"entry {len(items)}", error) from None
     return items
 
 
-def encode(table: Table, record: Record) -> Record:
-    document: Record = {}
-    for field in table.fields:
-        kind, value = field.type, record.get(field.name)
-        home = document.setdefault(field.section, {}) if field.section else document
-        if field.rule is Rule.OMITTED and value in (field.absent, []):
-            continue
-        try:
-            if not isinstance(kind, Union):
-                home[field.name] = None if value is None and field.optional else _encode_value(kind, value)
-            elif record[field.tag_key] != NO_MEMBER:
-                member = kind.member(record[field.tag_key])
-                document |= _encode_value(member, value) | {kind.json_key: member.name}
-        except FormatError as error:
-            raise located(field.name, error) from None
-    return document
-
-
-def _encode_value(kind: Type, value: Any) -> Any:
-    if isinstance(kind, Number):
-        if not math.isfinite(number := _number(kind, value)):
-            raise FormatError(f"hipDNN's JSON cannot hold {number}; use the binary format")
-        return number
-    if isinstance(kind, Enum):
-        return kind.spellings[kind.values[value]]
-    if isinstance(kind, Vector):
-        kind.check_length(len(value or ()))
-        items: list[Any] = []
-        try:
-            for item in value or ():
-                items.append(_encode_value(kind.item, item))
-        except FormatError as error:
-            raise located(f"entry {len(items)}", error) from None
-        return items
-    if isinstance(kind, Table):
-        return encode(kind, value)
-    if kind is tables.UUID:
-        return str(uuid.UUID(bytes=value["bytes"]))
-    if isinstance(kind, Struct):
-        return {member: _encode_value(kind.item, value[member]) for member in kind.members}
-    return _text(value or "") if kind is STRING else list(value or ())
+def _finite(kind: Number, value: Any) -> Any:
+    if not math.isfinite(number := _number(kind, value)):
+        raise FormatError(f"hipDNN's JSON cannot hold {number}; use the binary format")
+    return number
 
 
 def _number(kind: Number, value: Any) -> Any:
     """`value` as the binary format would hold it. Only a float may be rounded."""
     wanted, given = type(kind.zero), type(value)
+    if given is wanted and (wanted is bool or (wanted is int and kind.bounds[0] <= value <= kind.bounds[1])):
+        return value
     if given is not wanted:
         if wanted is int and given is float and value.is_integer() and abs(value) <= 2**53:
             value = int(value)

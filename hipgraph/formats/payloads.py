@@ -54,18 +54,22 @@ PAYLOADS: dict[type[ops.Op], Table] = {
 
 
 def write(table: Table, record: Record) -> bytes:
-    return json_dialect.serialize(_document(table, record)).encode()
+    return json_dialect.serialize(_document(table, record))
 
 
-def read(table: Table, payload: bytes) -> Record:
-    document = json_dialect.parse(payload)
+def parse(payload: bytes, newest: int, reader: str, table: Table | None = None) -> Record:
+    """The object in a payload of ours or a vendor's, if its version is one that `reader` knows."""
+    document: Record = json_dialect.parse(payload, table)
     version = document.get("version") if isinstance(document, dict) else None
     if type(version) is not int or version < 1:
         raise FormatError("it is not an object with a version")
-    if version > VERSION:
-        raise NotSupportedError(
-            f"it has version {shown(version)}, and this release of hipgraph reads up to {VERSION}", "NOT_SUPPORTED"
-        )
+    if version > newest:
+        raise NotSupportedError(f"it has version {shown(version)}, and {reader} reads up to {newest}", "NOT_SUPPORTED")
+    return document
+
+
+def read(table: Table, payload: bytes) -> Record:
+    document = parse(payload, VERSION, "this release of hipgraph", table)
     record = json_dialect.decode(table, document)
     # The dialect forgives much. Here a key that is passed over could change the results.
     expected = _document(table, record)

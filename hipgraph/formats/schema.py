@@ -33,6 +33,12 @@ class Number:
     def zero(self) -> Any:
         return self.packing.unpack(bytes(self.packing.size))[0]
 
+    @cached_property
+    def bounds(self) -> tuple[int, int]:
+        """The least and the greatest of an integer type."""
+        count = 1 << 8 * self.packing.size
+        return (-count // 2, count // 2 - 1) if self.code.islower() else (0, count - 1)
+
 
 @dataclass(frozen=True, eq=False)
 class Blob:

@@ -6,8 +6,8 @@ from dataclasses import MISSING, fields
 from enum import Enum
 from typing import Any
 
-from hipgraph.errors import FormatError, HipgraphError, NotSupportedError
-from hipgraph.formats import json_dialect
+from hipgraph.errors import FormatError, HipgraphError
+from hipgraph.formats import json_dialect, payloads
 from hipgraph.formats.schema import located, shown
 from hipgraph.graph.node import Node
 from hipgraph.graph.structure import GraphStructure
@@ -28,7 +28,7 @@ def wrapped(node: Node, op: VendorOp) -> Node:
     attributes = {field.name: _stored(getattr(op, field.name)) for field in fields(op)}
     document = {"version": op.version, "attributes": attributes, "inputs": inputs, "outputs": outputs}
     return Node(
-        CustomOp(op.id, json_dialect.serialize(document).encode()),
+        CustomOp(op.id, json_dialect.serialize(document)),
         {f"in_{number}": node.inputs[port] for number, port in enumerate(inputs)},
         {f"out_{number}": node.outputs[port] for number, port in enumerate(outputs)},
         node.name,
@@ -40,18 +40,14 @@ def unwrap(graph: GraphStructure, lookup: Lookup) -> None:
     for node in graph.nodes:
         if isinstance(node.op, CustomOp) and (op_class := lookup(node.op.custom_op_id)):
             try:
-                _read(node, op_class, json_dialect.parse(node.op.data))
+                _read(node, op_class, node.op.data)
             except HipgraphError as error:
                 raise located(f"node {shown(node.name)}: the payload of {op_class.id!r}", error) from None
 
 
-def _read(node: Node, op_class: type[VendorOp], document: Any) -> None:
-    version = document.get("version") if isinstance(document, dict) else None
-    if type(version) is not int or version < 1:
-        raise FormatError("it is not an object with a version")
-    if version > op_class.version:
-        message = f"it has version {shown(version)}, and the installed provider reads up to {op_class.version}"
-        raise NotSupportedError(message, "NOT_SUPPORTED")
+def _read(node: Node, op_class: type[VendorOp], payload: bytes) -> None:
+    document = payloads.parse(payload, op_class.version, "the installed provider")
+    version = document["version"]
     if document.keys() != _KEYS or not isinstance(attributes := document["attributes"], dict):
         raise FormatError("its keys must be version, inputs, outputs and an object of attributes")
     node.op = _op(op_class, attributes if version == op_class.version else op_class.upgraded(attributes, version))

@@ -57,7 +57,7 @@ def test_binaries_survive_both_writers(binaries):
     for name, buffer, expected in binaries:
         record = binary_reader.read(buffer)
         assert same(binary_reader.read(binary_writer.write(record)), expected), name
-        assert same(json_dialect.read(json_dialect.write(record).encode()), expected), name
+        assert same(json_dialect.read(json_dialect.write(record)), expected), name
 
 
 def test_flatc_reads_what_we_write(binaries, flatc):
@@ -100,7 +100,7 @@ def test_samples_load_unchanged_and_survive_json_to_binary_to_json(binaries, gra
         graph = hg.load(buffer)
         if name.startswith("bundle"):  # it names no version, and its ragged multipliers need one
             record["min_required_engine_api_version"] = {"major": 1, "minor": 4, "patch": 0}
-        assert graph.to_json() == json_dialect.write(record), name
+        assert graph.to_json().encode() == json_dialect.write(record), name
         assert same(binary_reader.read(graph.to_binary()), record), name
         assert hg.load(hg.load(graph.to_json().encode()).to_binary()).to_json() == graph.to_json(), name
 

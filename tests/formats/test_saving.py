@@ -5,12 +5,14 @@ import json
 import os
 import shutil
 import stat
+import threading
 
 import numpy as np
 import pytest
 import safetensors.numpy
 
 import hipgraph as hg
+from hipgraph.formats import constants
 
 SUFFIX = ".constants.safetensors"
 
@@ -112,8 +114,11 @@ def another_graphs(array):
         (lambda side: side.write_bytes(safetensors.numpy.save({})), "not those that the graph was saved with"),
         (another_graphs(np.full(3, 2, np.float32)), "not those that the graph was saved with"),
         (another_graphs(np.ones(4, np.float32)), "belongs to another graph"),
+        (lambda side: os.truncate(side, 2**36), f"it has {2**36} bytes, and the limit for this one is"),
+        (lambda side: side.write_bytes((10**7).to_bytes(8, "little")), "a header within the limit"),
+        (lambda side: side.unlink() or os.mkfifo(side), "not a regular file"),
     ],
-    ids=["lost", "cut short", "one byte changed", "empty", "other values", "other shape"],
+    ids=["lost", "cut short", "one byte changed", "empty", "other values", "other shape", "huge", "header", "pipe"],
 )
 def test_the_wrong_constants_are_refused(path, side, spoil, reason):
     filled(1).save(path)
@@ -165,6 +170,52 @@ def test_a_crash_at_any_step_leaves_a_pair_that_loads(path, tmp_path, tmp_path_f
     monkeypatch.setattr(os, "replace", replace_and_snapshot)
     filled(2).save(path)
     assert [constant_in(folder / path.name)[0] for folder in snapshots] == [1, 1, 2]
+
+
+@pytest.mark.parametrize(("renames", "value"), [(1, 1), (2, 1), (3, 2)])
+def test_a_failed_save_after_a_crashed_one_loses_nothing(tmp_path, monkeypatch, renames, value):
+    (folder := tmp_path / "live").mkdir()
+    filled(1).save(folder / "net.bin")
+    replace, calls, crashed = os.replace, itertools.count(1), tmp_path / "crashed" / "net.bin"
+
+    def crashing(source, target):
+        if target == crashed:
+            raise OSError(28, "No space left on device")
+        replace(source, target)
+        if next(calls) == renames:
+            shutil.copytree(folder, crashed.parent)
+
+    monkeypatch.setattr(os, "replace", crashing)
+    filled(2).save(folder / "net.bin")
+    with pytest.raises(hg.FormatError, match="No space left"):
+        filled(3).save(crashed)
+    assert constant_in(crashed)[0] == value
+
+
+def test_a_save_between_the_reading_of_the_graph_and_of_its_constants(path, monkeypatch):
+    def save_first(*arguments):
+        monkeypatch.undo()
+        filled(2).save(path)
+        constants.read(*arguments)
+
+    filled(1).save(path)
+    monkeypatch.setattr(constants, "read", save_first)
+    assert constant_in(path)[0] == 2
+
+
+def test_a_second_writer_waits_for_the_first(path, side, monkeypatch):
+    replace, second = os.replace, threading.Thread(target=filled(2).save, args=[path])
+
+    def start_the_second_halfway(source, target):
+        replace(source, target)
+        if target == side and second.ident is None:
+            second.start()
+            second.join(0.1)
+
+    monkeypatch.setattr(os, "replace", start_the_second_halfway)
+    filled(1).save(path)
+    second.join()
+    assert constant_in(path)[0] == 2
 
 
 def test_a_graph_that_cannot_be_written_leaves_the_old_pair(tmp_path):

@@ -1,0 +1,82 @@
+"""Files that pass a limit as late as they can. Each is made from the limits in force, so tests can lower those."""
+
+import json
+import struct
+
+import numpy as np
+
+import hipgraph as hg
+from hipgraph.formats import limits
+
+HEAD = b'{"name":"","compute_data_type":"float","intermediate_data_type":"float","io_data_type":"float",'
+
+
+def words(*numbers):
+    return struct.pack(f"<{len(numbers)}i", *numbers)
+
+
+def halves(*numbers):
+    return struct.pack(f"<{len(numbers)}H", *numbers) + bytes(len(numbers) % 2 * 2)
+
+
+def binary(slot, count, entry, last=None):
+    """A graph whose list in `slot` points `count` times at the table `entry`, or the final time at `last`.
+
+    A table is its vtable, and its body with all that the body points to.
+    """
+    vtable = halves(6 + 2 * slot, 8, *[0] * slot, 4)
+    head = words(4 + len(vtable)) + vtable + words(len(vtable), 4, count)
+    offsets = 4 * np.arange(count, 0, -1, dtype="<u4") + len(entry[0])
+    if last:
+        offsets[-1] = 4 + sum(map(len, entry)) + len(last[0])
+    return b"".join([head, offsets.tobytes(), *entry, *(last or ())])
+
+
+def holding(slot, contents):
+    """A table with one field, which points to `contents`."""
+    vtable = halves(6 + 2 * slot, 8, *[0] * slot, 4)
+    return vtable, words(len(vtable), 4) + contents
+
+
+def longs(count):
+    return words(count) + bytes(8 * count)
+
+
+def filled(start, item, end):
+    """JSON as large as a file may be."""
+    return start + item * ((limits.FILE_BYTES - len(start) - len(end)) // len(item)) + end
+
+
+def real_json(last_dims):
+    g = hg.Graph()
+    g.relu(g.tensor((8, 64, 56, 56), data_type="float"))
+    document = json.loads(g.to_json())
+    tensor = json.dumps(document["tensors"][0], separators=(",", ":")).encode()
+    return filled(HEAD + b'"nodes":[],"tensors":[', tensor + b",", b'{"dims":%a}]}' % ([1] * last_dims))
+
+
+def ports():
+    """Custom ops that share one long list of inputs."""
+    vtable, (inner, body) = halves(12, 12, 0, 0, 8, 4), holding(1, longs(2**16))
+    return binary(5, 2**5, (vtable, words(len(vtable), 8 + len(inner), 16) + inner + body))
+
+
+TENSOR, NAME, DIMS = 4, 1, 4
+GRAPHS = {
+    "size": (lambda: bytes(limits.FILE_BYTES + 1), "takes .* bytes"),
+    "binary nodes": (lambda: binary(5, limits.NODES + 1, holding(0, words(0, 0))), "nodes: it has"),
+    "binary tensors": (lambda: binary(TENSOR, limits.TENSORS + 1, holding(DIMS, longs(1))), "tensors: it has"),
+    "binary rank": (
+        lambda: binary(TENSOR, limits.TENSORS, holding(DIMS, longs(4)), holding(DIMS, longs(limits.RANK + 1))),
+        "dims: it has 33 entries",
+    ),
+    "binary shared name": (lambda: binary(TENSOR, 2**16, holding(NAME, words(2**16) + bytes(2**16 + 4))), "decode to"),
+    "binary shared dims": (lambda: binary(TENSOR, limits.TENSORS, holding(DIMS, longs(limits.RANK))), "decode to"),
+    "binary shared ports": (ports, "input_tensor_uids: .* decode to"),
+    "JSON nodes": (lambda: HEAD + b'"tensors":[],"nodes":[' + b"{}," * limits.NODES + b"{}]}", "nodes: it has"),
+    "JSON tensors": (lambda: HEAD + b'"nodes":[],"tensors":[' + b"{}," * limits.TENSORS + b"{}]}", "tensors: it has"),
+    "JSON rank": (lambda: real_json(limits.RANK + 1), "dims: it has 33 entries"),
+    "JSON endless dims": (lambda: filled(HEAD + b'"tensors":[{"dims":[', b"1,", b"1]}]}"), "dims: it has"),
+    "JSON nesting": (lambda: filled(b"", b"[", b""), "nested too deeply"),
+    "JSON objects": (lambda: filled(b"[", b"{},", b"{}]"), "decode to"),
+}
