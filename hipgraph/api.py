@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from copy import copy
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from hipgraph.ops import GraphBuilder
 from hipgraph.plugin import GraphView, KnobValue
 from hipgraph.runtime import arrays
 from hipgraph.runtime.autotune import tuned
+from hipgraph.runtime.collector import MANY_NODES, full_collections_deferred
 from hipgraph.runtime.discovery import engines, vendor_op
 from hipgraph.runtime.knobs import warn_about, with_settings
 from hipgraph.runtime.plan import Plan
@@ -66,19 +67,20 @@ class Graph(GraphBuilder):
         or else a name or a library's object that a provider knows, such as a queue.
         `autotune` times the allowed engines and their knobs on each fused group, and remembers the fastest.
         """
-        view = GraphView.of(self)
-        if not view.nodes:
-            raise InvalidGraphError("the graph is empty, so there is nothing to build", "BAD_PARAM")
-        if not view.outputs:
-            raise InvalidGraphError("the graph has no output; mark a result with set_output(True)")
-        view = with_settings(view.pruned(), knobs)
-        homes = [tensor.example_device for tensor in self.inputs if tensor.example_device]
-        example_device = next((home for home in homes if home != "cpu"), homes[0] if homes else None)
-        assignment = select(view, engine, device, self.preferred_engine, example_device)
-        warn_about(view.knobs, [candidate.engine for tier in assignment.tiers for candidate in tier])
-        named = device if isinstance(device, str) else None
-        rebuild = partial(_rebuilt, self.copy(), copy(engine), named, knobs and dict(knobs), autotune)
-        return Plan(self, view, tuned(view, assignment) if autotune else assignment, rebuild)
+        with full_collections_deferred() if len(self.nodes) > MANY_NODES and not autotune else nullcontext():
+            view = GraphView.of(self)
+            if not view.nodes:
+                raise InvalidGraphError("the graph is empty, so there is nothing to build", "BAD_PARAM")
+            if not view.outputs:
+                raise InvalidGraphError("the graph has no output; mark a result with set_output(True)")
+            view = with_settings(view.pruned(), knobs)
+            homes = [tensor.example_device for tensor in self.inputs if tensor.example_device]
+            example_device = next((home for home in homes if home != "cpu"), homes[0] if homes else None)
+            assignment = select(view, engine, device, self.preferred_engine, example_device)
+            warn_about(view.knobs, [candidate.engine for tier in assignment.tiers for candidate in tier])
+            named = device if isinstance(device, str) else None
+            rebuild = partial(_rebuilt, self.copy(), copy(engine), named, knobs and dict(knobs), autotune)
+            return Plan(self, view, tuned(view, assignment) if autotune else assignment, rebuild)
 
     def _repr_svg_(self) -> str:
         """A picture, which notebooks show. An invalid graph is drawn with what can be inferred."""

@@ -9,6 +9,8 @@ from hipgraph.errors import InvalidGraphError
 class Choice(Enum):
     """An enum whose values are the numbers in hipDNN's files. hipDNN's "unset" is None."""
 
+    __hash__ = object.__hash__  # Enum's own runs in Python, and members are keys everywhere
+
     @classmethod
     def parse(cls, choice: "Self | str") -> Self:
         if isinstance(choice, cls):

@@ -1,6 +1,7 @@
 """Strides: inferring, measuring and comparing them. Strides count elements."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,6 +44,7 @@ def like(source: Shape, dim: Sequence[int]) -> Shape:
     return packed(dim, axis_order(source.stride))
 
 
+@lru_cache(maxsize=1024)
 def copied(source: Shape) -> Shape:
     """The layout of `source`, gaps included, unless a result could not be written with it."""
     if overlaps_itself(source):

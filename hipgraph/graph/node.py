@@ -93,7 +93,10 @@ def common_type(tensors: Iterable[Tensor]) -> DataType:
     tensors = list(tensors)
     if not tensors:
         return DataType.INT32
-    overall = promote(map(type_of, tensors))
+    types = set(map(type_of, tensors))
+    if len(types) == 1:
+        return types.pop()
+    overall = promote(types)
     strong = [type_of(t) for t in tensors if not t.is_pass_by_value]
     if not strong:
         return overall

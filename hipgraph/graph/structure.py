@@ -89,9 +89,8 @@ class GraphStructure:
     @property
     def attached_tensors(self) -> list[Tensor]:
         """The tensors on some node, and their ragged offsets."""
-        used = {t for t in self.tensors if t.producer or t.consumers}
-        used.update([t.ragged_offset for t in used if t.ragged_offset])
-        return [t for t in self.tensors if t in used]
+        offsets = {t.ragged_offset for t in self.tensors if t.ragged_offset and (t.producer or t.consumers)}
+        return [t for t in self.tensors if t.producer or t.consumers or t in offsets]
 
     @property
     def inputs(self) -> list[Tensor]:
@@ -200,7 +199,7 @@ class GraphStructure:
             if not stale:
                 break
             node = stale.popleft()
-            before = [replace(result.inferred) for result in node.outputs.values()]
+            before = [result.inferred.copy() for result in node.outputs.values()]
             with suppress(InvalidGraphError):
                 for source in node.inputs.values():
                     validation.check_layout(source)
@@ -246,17 +245,15 @@ class GraphStructure:
         numbers = {tensor: number for number, tensor in enumerate(self.tensors)}
 
         def fields(t: Tensor) -> dict[str, Any]:
-            kept = {name: value for name, value in vars(t).items() if name not in ("graph", "producer", "consumers")}
-            ragged = numbers[t.ragged_offset] if t.ragged_offset else None
-            return kept | {"declared": replace(t.declared), "inferred": replace(t.inferred), "ragged_offset": ragged}
+            kept = vars(t) | {"declared": t.declared.copy(), "inferred": t.inferred.copy()}
+            del kept["graph"], kept["producer"], kept["consumers"]
+            kept["ragged_offset"] = numbers[t.ragged_offset] if t.ragged_offset else None
+            return kept
 
-        nodes = [
-            (
-                replace(node, inputs={}, outputs={}),
-                *({p: numbers[t] for p, t in side.items()} for side in (node.inputs, node.outputs)),
-            )
-            for node in self.nodes
-        ]
+        def numbered(ports: Mapping[str, Tensor]) -> dict[str, int]:
+            return {port: numbers[tensor] for port, tensor in ports.items()}
+
+        nodes = [(replace(n, inputs={}, outputs={}), numbered(n.inputs), numbered(n.outputs)) for n in self.nodes]
         return vars(self) | {"tensors": [fields(tensor) for tensor in self.tensors], "nodes": nodes}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -265,8 +262,9 @@ class GraphStructure:
             tensor.ragged_offset = None if fields["ragged_offset"] is None else self.tensors[fields["ragged_offset"]]
             if tensor.data is not None:  # pickle may have changed its layout, and made it writable
                 tensor.data = layout.frozen(tensor.data, tensor.stride)
-        for node, *sides in state["nodes"]:
-            node.inputs, node.outputs = ({port: self.tensors[n] for port, n in side.items()} for side in sides)
+        for node, inputs, outputs in state["nodes"]:
+            node.inputs = {port: self.tensors[number] for port, number in inputs.items()}
+            node.outputs = {port: self.tensors[number] for port, number in outputs.items()}
             self.attach(node)
 
 

@@ -52,6 +52,9 @@ class Form:
     stride: Dims = ()
     data_type: DataType | None = None
 
+    def copy(self) -> Form:
+        return Form(self.dim, self.stride, self.data_type)
+
 
 @dataclass(eq=False, repr=False)
 class Tensor:
@@ -73,12 +76,17 @@ class Tensor:
     example_device: str | None = None  # where the array given to tensor_like lives
     producer: Node | None = None
     consumers: list[Node] = field(default_factory=list)
+    place: int = 0  # where it was last seen in `graph.tensors`, so that pickling many needs no search for each
 
     __array_ufunc__ = None  # makes NumPy scalars defer to the reflected operators
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It travels as a place in its graph."""
-        return _tensor_at, (self.graph, self.graph.tensors.index(self))
+        tensors = self.graph.tensors
+        if tensors[self.place : self.place + 1] != [self]:
+            for place, tensor in enumerate(tensors):
+                tensor.place = place
+        return _tensor_at, (self.graph, tensors.index(self, self.place))
 
     @property
     def dim(self) -> Dims:

@@ -2,11 +2,13 @@
 
 from collections import deque
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
 from hipgraph.errors import InvalidGraphError
 from hipgraph.graph import layout
 from hipgraph.graph.data_type import DataType
+from hipgraph.graph.layout import Dims, Shape
 from hipgraph.graph.node import Node, common_type, not_set, type_of
 from hipgraph.graph.tensor import Form, Tensor
 
@@ -84,7 +86,18 @@ def _sorted(nodes: Sequence[Node]) -> list[Node]:
 
 
 def infer_input(tensor: Tensor, defaults: Defaults) -> None:
-    tensor.inferred = Form((), layout.packed(tensor.declared.dim).stride, defaults.io)
+    tensor.inferred = Form((), _row_major(tensor.declared.dim), defaults.io)
+
+
+@lru_cache(maxsize=1024)
+def _row_major(dim: Dims) -> Dims:
+    return layout.packed(dim).stride
+
+
+@lru_cache(maxsize=1024)
+def _measured(dim: Dims, stride: Dims) -> tuple[int, bool]:
+    """The span, and whether it overlaps itself. However large a graph is, it has few shapes."""
+    return layout.span(Shape(dim, stride)), layout.overlaps_itself(Shape(dim, stride))
 
 
 def infer_shapes(node: Node) -> None:
@@ -138,12 +151,13 @@ def arithmetic_type(node: Node, defaults: Defaults) -> DataType:
 
 
 def check_layout(tensor: Tensor) -> None:
-    if not tensor.dim:
+    dim = tensor.dim
+    if not dim:
         raise not_set(f"tensor {tensor} has no dims")
-    if min(tensor.dim) < 1:
-        raise InvalidGraphError(f"tensor {tensor}: every dim must be positive, got {tensor.dim}")
-    if len(tensor.stride) != len(tensor.dim):
-        raise InvalidGraphError(f"tensor {tensor}: dims {tensor.dim} and strides {tensor.stride} differ in length")
+    if min(dim) < 1:
+        raise InvalidGraphError(f"tensor {tensor}: every dim must be positive, got {dim}")
+    if len(tensor.stride) != len(dim):
+        raise InvalidGraphError(f"tensor {tensor}: dims {dim} and strides {tensor.stride} differ in length")
 
 
 def _check_tensor(tensor: Tensor) -> None:
@@ -151,7 +165,8 @@ def _check_tensor(tensor: Tensor) -> None:
     check_layout(tensor)
     problem = None
     offsets = tensor.ragged_offset
-    if layout.span(tensor.shape) * data_type.itemsize >= 2**63:
+    span, overlaps = _measured(tensor.dim, tensor.stride)
+    if span * data_type.itemsize >= 2**63:
         problem = f"dims {tensor.dim} with strides {tensor.stride} span more than 2^63 bytes"
     elif tensor.alignment < 1:
         problem = f"alignment must be at least 1, got {tensor.alignment}"
@@ -163,7 +178,7 @@ def _check_tensor(tensor: Tensor) -> None:
         problem = f"a scalar passed by value has one element, but its dims are {tensor.dim}"
     elif tensor.data is not None and (tensor.data.shape, tensor.data.dtype) != (tensor.dim, data_type.numpy):
         problem = f"it is declared as {data_type} {tensor.dim}, but holds {tensor.data.dtype} {tensor.data.shape}"
-    elif tensor.producer and not offsets and layout.overlaps_itself(tensor.shape):
+    elif tensor.producer and not offsets and overlaps:
         problem = f"a result needs an address for each element, but strides {tensor.stride} overlap in {tensor.dim}"
     elif offsets and (offsets.is_virtual or offsets.ragged_offset):
         problem = f"its ragged offset tensor {offsets} must be neither virtual nor ragged"

@@ -41,8 +41,9 @@ class Composable(Op):
 
     def result_type(self, node: Node) -> DataType:
         result = common_type(self.typed_by(node))
-        is_real = self.real_valued or (isinstance(node, Member) and node.real_valued)
-        return DataType.FLOAT if is_real and not result.is_float else result
+        if not result.is_float and (self.real_valued or (isinstance(node, Member) and node.real_valued)):
+            return DataType.FLOAT
+        return result
 
     def fixed_types(self, node: Node) -> dict[str, DataType]:
         if not isinstance(node, Member) or node.is_result:
@@ -84,15 +85,17 @@ class CompositionBuilder(Builder):
         with self._acting_as(method, options) as name:
             compute = None if asked is None else DataType.parse(asked)
             yield
-        added, self.nodes = self.nodes[first:], self.nodes[:first]
+        added = self.nodes[first:]
+        read = [tensor for node in added for tensor in node.inputs.values()]
+        del self.nodes[first:]
+        for tensor in read:
+            tensor.consumers.pop()  # the added nodes are its latest readers
         for place, node in enumerate(added):
-            for tensor in node.inputs.values():
-                tensor.consumers.remove(node)
             if isinstance(node.op, Composable):
                 ((port, result),) = node.outputs.items()
                 label = name if node is added[-1] else f"{name}::{place}"
                 result.name = f"{label}::{port.upper()}"
-                traits = {"real_valued": real_valued, "is_result": not result.consumers}
+                traits = {"real_valued": real_valued, "is_result": result not in read}
                 node = Member(node.op, node.inputs, node.outputs, label, compute, method=method, **traits)
             self.attach(node)
             self._infer_early(node)

@@ -90,7 +90,8 @@ class ConvolutionGradient(Convolution, Adjoint):
         return True
 
     def mirrored(self, node: Node, other: Node) -> Tensor | None:
-        source = other.inputs[self.operand] if other.op == ConvolutionFwd(**vars(self)) else None
+        is_forward = isinstance(other.op, ConvolutionFwd) and vars(other.op) == vars(self)
+        source = other.inputs[self.operand] if is_forward else None
         return source if source and self.fits(node, source.dim) else None
 
 

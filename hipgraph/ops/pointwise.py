@@ -1,7 +1,8 @@
 """Elementwise ops, which broadcast as NumPy does."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Self, Unpack
 
 import numpy as np
@@ -80,13 +81,13 @@ class PointwiseMode(Choice):
     SWISH = SWISH_FWD
     TANH = TANH_FWD
 
-    @property
+    @cached_property
     def arity(self) -> int:
         if self is PointwiseMode.BINARY_SELECT:
             return 3
         return 2 if self.name in _BINARY or self.name.startswith("CMP_") or self.name.endswith("_BWD") else 1
 
-    @property
+    @cached_property
     def is_predicate(self) -> bool:
         return self.name.startswith(("CMP_", "LOGICAL_"))
 
@@ -162,18 +163,21 @@ class Pointwise(Composable):
         if self.mode.is_predicate:
             return DataType.BOOLEAN
         result = super().result_type(node)
+        if not result.is_integer:
+            return result
         numbers = [tensor.value for tensor in self.typed_by(node) if tensor.value is not None]
         # A number that the integer type cannot hold widens it, since wrapping would be a silent surprise.
         holders = (
             t for t in (result, DataType.INT32, DataType.INT64) if _holds(t, numbers) and t.itemsize >= result.itemsize
         )
-        return next(holders) if result.is_integer else result
+        return next(holders)
 
     def settled(self, node: Node) -> Self:
         is_index = self.mode is PointwiseMode.GEN_INDEX
-        return replace(
-            self,
+        return type(self)(
+            self.operation,
             relu_lower_clip=self.relu_lower_clip or 0.0,
+            relu_upper_clip=self.relu_upper_clip,
             relu_lower_clip_slope=self.relu_lower_clip_slope or 0.0,
             swish_beta=1.0 if self.swish_beta is None else self.swish_beta,
             elu_alpha=1.0 if self.elu_alpha is None else self.elu_alpha,
@@ -190,6 +194,8 @@ def _holds(data_type: DataType, numbers: list[float]) -> bool:
 
 
 def broadcast(dims: list[Dims]) -> Dims:
+    if len(set(dims)) == 1:
+        return dims[0]
     rank = max(map(len, dims))
     columns = [set(column) - {1} for column in zip(*((1,) * (rank - len(d)) + d for d in dims), strict=True)]
     if any(len(sizes) > 1 for sizes in columns):

@@ -106,7 +106,7 @@ class QuantizationBuilder(Builder):
         if source := tensor.producer:
             real = Tensor(self, tensor.name + _UNQUANTIZED, is_virtual=True, producer=source)
             real.declared = Form(tensor.declared.dim, (), None if own is stored else own)  # a cast still rounds
-            real.inferred = replace(tensor.inferred)
+            real.inferred = tensor.inferred.copy()
             source.outputs = {port: real if t is tensor else t for port, t in source.outputs.items()}
             self.tensors.append(real)
             self.attach(Node(op, {"x": real}, {"y": tensor}, f"{op.kind}_{len(self.nodes)}"))
@@ -116,8 +116,8 @@ class QuantizationBuilder(Builder):
             real = self._real(tensor)
             for node in readers:
                 node.inputs = {port: real if t is tensor else t for port, t in node.inputs.items()}
-                tensor.consumers.remove(node)
-                real.consumers.append(node)
+            tensor.consumers = [node for node in tensor.consumers if isinstance(node.op, Dequantize)]
+            real.consumers += readers
         self.changed()
 
     def tensor_edited(self, tensor: Tensor) -> None:

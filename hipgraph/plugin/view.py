@@ -120,13 +120,14 @@ class GraphView:
             """In the op's order, whatever order the user or the file had."""
             return MappingProxyType({port: infos[given[port]] for port in (*order, *given) if port in given})
 
+        defaults = graph.defaults
         nodes = tuple(
             NodeInfo(
                 node.op.settled(node),
                 node.name,
                 by_port(node.inputs | _ragged_offsets(node), node.op.inputs),
                 by_port(node.outputs, node.op.outputs),
-                arithmetic_type(node, graph.defaults),
+                arithmetic_type(node, defaults),
                 _obstacle(node),
             )
             for node in graph.nodes

@@ -1,6 +1,7 @@
 """Under override shapes, the size of a gradient whose `output_dim` was set for the declared shapes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cached_property
 
 from hipgraph.errors import InvalidGraphError
 from hipgraph.graph.layout import Dims, Shape
@@ -21,16 +22,22 @@ def forward_first(nodes: Sequence[Node]) -> list[Node]:
 class ChosenDims:
     """Is made at the declared shapes, and asked once the node's inputs and the `earlier` nodes have a call's."""
 
-    def __init__(self, op: Adjoint, node: Node, earlier: Sequence[Node], limits: Mapping[Tensor, Shape]) -> None:
+    def __init__(self, op: Adjoint, node: Node, earlier: Collection[Node], limits: Mapping[Tensor, Shape]) -> None:
         self._op, self._node, self._result = op, node, node.outputs[op.outputs[0]]
         self._limit = limit = self._result.dim
         self._default, self._fitted = op.default_dims(node), op.fits(node, limit)
         self._governing = [op.governing_dims(node, axis) for axis in range(len(limit))]
-        forward = [other for other in earlier if (source := op.mirrored(node, other)) and source.dim == limit]
-        own = set(node.inputs.values())
-        linked = [other for other in forward if own & {*other.inputs.values(), *other.outputs.values()}]
-        self._forward = linked or forward
-        self._inputs = [tensor for tensor, shape in limits.items() if not tensor.producer and shape.dim == limit]
+        self._limits = limits
+
+        def forward_among(others: Iterable[Node]) -> list[Node]:
+            return [other for other in others if (source := op.mirrored(node, other)) and source.dim == limit]
+
+        neighbours = (other for t in node.inputs.values() for other in (t.producer, *t.consumers) if other)
+        self._forward = [other for other in forward_among(neighbours) if other in earlier] or forward_among(earlier)
+
+    @cached_property
+    def _inputs(self) -> list[Tensor]:
+        return [tensor for tensor, shape in self._limits.items() if not tensor.producer and shape.dim == self._limit]
 
     def at(self, given: Dims | None) -> Dims:
         op, node = self._op, self._node

@@ -1,6 +1,6 @@
 """Cuts an assigned graph into parts, each for one engine, that never form a cycle."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from hipgraph.errors import HipgraphError, NotSupportedError
@@ -23,28 +23,8 @@ def build_parts(graph: GraphView, assignment: Assignment) -> list[Part]:
 
 
 def _cut(graph: GraphView, assignment: Assignment) -> list[tuple[Candidate, GraphView]]:
-    """Each group joins its engine's latest part, unless it needs the result of a later one."""
     group_of = {node: number for number, group in enumerate(assignment.groups) for node in group}
-    needs: dict[int, set[int]] = {}
-    for node in graph.nodes:
-        sources = {group_of[p] for p in map(graph.producer, node.inputs.values()) if p}
-        needs.setdefault(group_of[node], set()).update(sources - {group_of[node]})
-    order = topological_order(needs)
-    if len(order) < len(needs):
-        stuck = max((assignment.groups[number] for number in needs.keys() - set(order)), key=len)
-        raise NotSupportedError(
-            f"{assignment.owners[stuck[0]]} claimed a group around {stuck[0]} that depends on its own results",
-            "PLUGIN_ERROR",
-        )
-    owners: list[Candidate] = []  # by part
-    latest: dict[Candidate, int] = {}
-    part_of: dict[int, int] = {}
-    for number in order:
-        owner = assignment.owners[assignment.groups[number][0]]
-        if latest.get(owner, -1) < max((part_of[source] for source in needs[number]), default=0):
-            latest[owner] = len(owners)
-            owners.append(owner)
-        part_of[number] = latest[owner]
+    owners, part_of = _parts_of_groups(graph, assignment, group_of)
     # A node of constants moves to the part that reads it, whose engine can then fold it.
     for node in reversed(_of_constants(graph)):
         number = group_of[node]
@@ -52,17 +32,54 @@ def _cut(graph: GraphView, assignment: Assignment) -> list[tuple[Candidate, Grap
         if places and len(assignment.groups[number]) == 1 and owners[min(places)] == assignment.owners[node]:
             part_of[number] = min(places)
     nodes: list[list[NodeInfo]] = [[] for _ in owners]
-    groups: list[dict[int, list[NodeInfo]]] = [{} for _ in owners]
-    for number in order:
-        groups[part_of[number]][number] = []
     for node in graph.nodes:
         nodes[part_of[group_of[node]]].append(node)
-        groups[part_of[group_of[node]]][group_of[node]].append(node)
+    position = {node: place for place, node in enumerate(graph.nodes)}
+    groups: list[list[tuple[NodeInfo, ...]]] = [[] for _ in owners]
+    for number, part in part_of.items():
+        group = assignment.groups[number]
+        groups[part].append(group if len(group) == 1 else tuple(sorted(group, key=position.__getitem__)))
     return [
-        (owner, replace(graph.part(members), groups=tuple(map(tuple, claims.values()))))
+        (owner, replace(graph.part(members), groups=tuple(claims)))
         for owner, members, claims in zip(owners, nodes, groups, strict=True)
         if members
     ]
+
+
+def _parts_of_groups(
+    graph: GraphView, assignment: Assignment, group_of: Mapping[NodeInfo, int]
+) -> tuple[list[Candidate], dict[int, int]]:
+    """The owner of each part, and the part of each group, with the groups in an order to run.
+
+    A group joins its engine's latest part, unless it needs the result of a later one.
+    """
+    needs = _needs(graph, group_of)
+    owners: list[Candidate] = []
+    latest: dict[Candidate, int] = {}
+    part_of: dict[int, int] = {}
+    for number in topological_order(needs):
+        owner = assignment.owners[assignment.groups[number][0]]
+        if latest.get(owner, -1) < max(map(part_of.__getitem__, needs[number]), default=0):
+            latest[owner] = len(owners)
+            owners.append(owner)
+        part_of[number] = latest[owner]
+    if len(part_of) < len(needs):
+        stuck = max((assignment.groups[number] for number in needs.keys() - part_of.keys()), key=len)
+        raise NotSupportedError(
+            f"{assignment.owners[stuck[0]]} claimed a group around {stuck[0]} that depends on its own results",
+            "PLUGIN_ERROR",
+        )
+    return owners, part_of
+
+
+def _needs(graph: GraphView, group_of: Mapping[NodeInfo, int]) -> dict[int, list[int]]:
+    """The other groups whose results each group reads."""
+    needs: dict[int, list[int]] = {}
+    for node in graph.nodes:
+        own = group_of[node]
+        sources = needs.setdefault(own, [])
+        sources += [group_of[p] for p in map(graph.producer, node.inputs.values()) if p and group_of[p] != own]
+    return needs
 
 
 def _of_constants(graph: GraphView) -> list[NodeInfo]:

@@ -11,6 +11,8 @@ from hipgraph.plugin import Device, Engine, GraphView, KnobValue, NodeInfo, Supp
 from hipgraph.runtime.discovery import describe_failure, engines, registry
 from hipgraph.runtime.knobs import seen_by
 
+_RANK = (int, type(None), Real)  # the abstract class comes last, since it is slow to test
+
 
 class Candidate(NamedTuple):
     engine: Engine
@@ -41,7 +43,7 @@ def ask(candidate: Candidate, node: NodeInfo, graph: GraphView) -> Support:
         answer = engine.support(node, graph, candidate.device)
         if not isinstance(answer, Support):
             raise TypeError(f"support() returned {answer!r}, not a Support")
-        if not isinstance(answer.rank, Real | None):
+        if not isinstance(answer.rank, _RANK):
             raise TypeError(f"support() gave the rank {answer.rank!r}, not a number")
         reason = next((member.obstacle for member in answer.group if member.obstacle), None)
     except Exception as error:
