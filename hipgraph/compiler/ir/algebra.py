@@ -7,12 +7,12 @@ from functools import reduce
 import ml_dtypes
 
 from hipgraph.compiler.ir import index
-from hipgraph.compiler.ir.expr import FALSE, TRUE, UNBOUNDED, Expr, Operand, Type, const, node, postorder
+from hipgraph.compiler.ir.expr import FALSE, TRUE, UNBOUNDED, Expr, Operand, Type, const, node, postorder, remembered
 from hipgraph.plugin import DataType
 
 _INDEX_OPS: dict[str, Callable[..., Expr]] = {
-    "add": lambda a, b: index.weighted_sum([(a, 1), (b, 1)]),
-    "sub": lambda a, b: index.weighted_sum([(a, 1), (b, -1)]),
+    "add": index.add,
+    "sub": index.subtract,
     "neg": lambda a: index.weighted_sum([(a, -1)]),
     "mul": index.multiply,
     "floordiv": index.floordiv,
@@ -26,9 +26,8 @@ _INDEX_OPS: dict[str, Callable[..., Expr]] = {
 
 def apply(op: str, *operands: Operand) -> Expr:
     """An operation on operands of one type. Plain numbers take that type."""
-    type = next(operand.type for operand in operands if isinstance(operand, Expr))
-    args = tuple(o if isinstance(o, Expr) else const(o, type) for o in operands)
-    assert all(arg.type is type for arg in args), f"{op} of mixed types: {[arg.type for arg in args]}"
+    args = _of_one_type(operands)
+    type = args[0].type
     if type is Type.INDEX and op in _INDEX_OPS:
         return _INDEX_OPS[op](*args)
     if op in ("and", "or"):
@@ -49,6 +48,18 @@ def apply(op: str, *operands: Operand) -> Expr:
     if op in ("mul", "div") and args[1] is const(1, type):
         return args[0]
     return node(op, Type.BOOL if op in ("lt", "le", "eq") else type, args)
+
+
+def _of_one_type(operands: tuple[Operand, ...]) -> tuple[Expr, ...]:
+    if len(operands) == 2:  # by far the most common case
+        a, b = operands
+        if isinstance(a, Expr) and not isinstance(b, Expr):
+            return a, const(b, a.type)
+        if isinstance(a, Expr) and isinstance(b, Expr) and a.type is b.type:
+            return a, b
+    types = {operand.type for operand in operands if isinstance(operand, Expr)}
+    assert len(types) == 1, f"operands of mixed types: {types}"
+    return tuple([operand if isinstance(operand, Expr) else const(operand, *types) for operand in operands])
 
 
 def every(conditions: Iterable[Expr]) -> Expr:
@@ -142,7 +153,7 @@ def rebuild(expr: Expr, args: tuple[Expr, ...]) -> Expr:
         return expr
     match expr.op:
         case "sum":
-            return index.weighted_sum(zip(args, expr.attr[0], strict=True), expr.attr[1])
+            return _sum_like(expr, *args)
         case "product":
             return reduce(index.multiply, args)
         case "select":
@@ -156,21 +167,30 @@ def rebuild(expr: Expr, args: tuple[Expr, ...]) -> Expr:
     return apply(expr.op, *args)
 
 
+@remembered
+def _sum_like(model: Expr, *terms: Expr) -> Expr:
+    return index.weighted_sum(zip(terms, model.attr[0], strict=True), model.attr[1])
+
+
 def rewrite(roots: Sequence[Expr], rule: Callable[[Expr], Expr]) -> list[Expr]:
     """Applies `rule` to each expression, after its operands."""
     new: dict[Expr, Expr] = {}
     for expr in postorder(roots):
-        rebuilt = rebuild(expr, tuple(new[arg] for arg in expr.args))
+        rebuilt = rebuild(expr, tuple([new[arg] for arg in expr.args]))
         new[expr] = rule(rebuilt) if rebuilt.op == expr.op else rebuilt  # or else it is an operand, already done
     return [new[root] for root in roots]
 
 
 def substitute(roots: Sequence[Expr], replacements: Mapping[Expr, Expr]) -> list[Expr]:
     """Replaces all the given expressions at once."""
-    new = dict(replacements)
-    only_vars = all(key.op == "var" for key in new)
-    for expr in postorder(roots, lambda e: e in replacements or (only_vars and e.vars.isdisjoint(replacements))):
-        new[expr] = rebuild(expr, tuple(new.get(arg, arg) for arg in expr.args))
+    if all(key.op == "var" for key in replacements):
+        new = {variable: value for variable, value in replacements.items() if value is not variable}
+        changed = frozenset(new)
+        order = postorder(roots, lambda e: changed.isdisjoint(e.vars) or e in changed) if changed else []
+    else:
+        new, order = dict(replacements), postorder(roots, replacements.__contains__)
+    for expr in order:
+        new[expr] = rebuild(expr, tuple([new.get(arg, arg) for arg in expr.args]))
     return [new.get(root, root) for root in roots]
 
 

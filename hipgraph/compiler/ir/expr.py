@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
-from typing import Any
+from functools import cache, cached_property, lru_cache, wraps
+from typing import Any, TypeVar, cast
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -22,23 +24,26 @@ class Type(Enum):
     F64 = "f64"
     INDEX = "index"  # never overflows: a kernel gets 64-bit indices if any could pass 32 bits
 
-    @property
+    __hash__ = object.__hash__  # Enum's own runs in Python
+
+    @cached_property
     def is_float(self) -> bool:
         return self in (Type.F32, Type.F64)
 
-    @property
+    @cached_property
     def storage(self) -> DataType:
         """The data type that holds this one in memory, unchanged."""
         return DataType.parse(
             {"f32": "float", "f64": "double", "i32": "int32", "bool": "bool"}.get(self.value, "int64")
         )
 
-    @classmethod
-    def of(cls, data_type: DataType) -> Type:
+    @staticmethod
+    @cache
+    def of(data_type: DataType) -> Type:
         """The type that holds a stored element in a register."""
         if data_type is DataType.BOOLEAN:
-            return cls.BOOL
-        return {"INT32": cls.I32, "INT64": cls.I64, "FLOAT": cls.F32, "DOUBLE": cls.F64}[data_type.widened.name]
+            return Type.BOOL
+        return {"INT32": Type.I32, "INT64": Type.I64, "FLOAT": Type.F32, "DOUBLE": Type.F64}[data_type.widened.name]
 
 
 class Expr:
@@ -60,7 +65,20 @@ class Expr:
     any other   its operands         None
     """
 
-    __slots__ = ("__weakref__", "args", "attr", "depth", "hi", "lo", "op", "rank", "type", "vars")
+    __slots__ = (
+        "__weakref__",
+        "args",
+        "attr",
+        "depth",
+        "hi",
+        "is_const",
+        "is_pure",
+        "lo",
+        "op",
+        "rank",
+        "type",
+        "vars",
+    )
 
     op: str
     type: Type
@@ -70,6 +88,8 @@ class Expr:
     lo: int  # for integers, bounds on the value
     hi: int
     depth: int
+    is_const: bool
+    is_pure: bool  # it has no load or reduction under it, so keeping it keeps no tensor alive
     rank: int  # orders terms alike in every process, so that equal kernels have equal source
 
     def __add__(self, other: Operand) -> Expr:
@@ -130,10 +150,6 @@ class Expr:
         return ir.apply("eq", self, other)
 
     @property
-    def is_const(self) -> bool:
-        return self.op == "const"
-
-    @property
     def extent(self) -> Expr:
         extent: Expr = self.attr[1]
         return extent
@@ -145,6 +161,7 @@ class Expr:
 
 
 Operand = Expr | bool | int | float
+Function = TypeVar("Function", bound=Callable[..., Any])
 # Operations on floats that C, NumPy and Triton's libdevice all know by these names.
 _UNARY = (
     *("acos", "acosh", "asin", "asinh", "atan", "atanh", "ceil", "cos", "cosh", "exp", "expm1", "floor", "log"),
@@ -152,6 +169,8 @@ _UNARY = (
 )
 FUNCTIONS = dict.fromkeys(_UNARY, "({0})") | dict.fromkeys(("fmod", "pow"), "({0}, {1})")
 UNBOUNDED = (-(2**63), 2**63 - 1)
+MOST_REMEMBERED = 8192  # results of each function that has a memory
+_NO_VARS: frozenset[Expr] = frozenset()
 _interned: WeakValueDictionary[Any, Expr] = WeakValueDictionary()
 
 
@@ -165,32 +184,64 @@ def node(
     expr = Expr()
     expr.op, expr.type, expr.args, expr.attr = op, type, args, attr
     expr.lo, expr.hi = bounds
-    expr.depth = 1 + max((arg.depth for arg in args), default=0)
-    expr.vars = frozenset([expr]) if op == "var" else frozenset().union(*(arg.vars for arg in args))
+    depth, is_pure, variables = 0, op not in ("load", "reduce"), _NO_VARS
+    for arg in args:
+        depth, is_pure = arg.depth if arg.depth > depth else depth, is_pure and arg.is_pure
+        if not arg.vars <= variables:
+            variables = arg.vars if variables <= arg.vars else variables | arg.vars
+    expr.depth, expr.is_const, expr.is_pure, expr.vars = depth + 1, op == "const", is_pure, variables
+    if op == "var":
+        expr.vars, expr.is_pure = frozenset([expr]), attr[1].is_pure
     if op == "reduce":
         expr.vars -= set(attr[1])
     label = attr[0] if op in ("var", "param") else attr if op in ("const", "sum") else None
-    expr.rank = hash((zlib.crc32(f"{op}{label}".encode()), *(arg.rank for arg in args)))
+    expr.rank = hash((zlib.crc32(f"{op}{label}".encode()), *[arg.rank for arg in args]))
     return _interned.setdefault(key, expr)
+
+
+def remembered(function: Function) -> Function:
+    """Keeps the results for pure expressions. The blocks of a network repeat the same index arithmetic."""
+    with_memory = lru_cache(MOST_REMEMBERED)(function)
+
+    @wraps(function)
+    def call(*operands: Expr) -> Any:
+        for operand in operands:
+            if not operand.is_pure:
+                return function(*operands)
+        return with_memory(*operands)
+
+    return cast(Function, call)
 
 
 def postorder(roots: Iterable[Expr], skip: Callable[[Expr], bool] | None = None) -> list[Expr]:
     """Each expression under `roots` once, operands first. A skipped one hides its operands too."""
     order: list[Expr] = []
     seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        expr, is_ready = stack.pop()
-        if is_ready:
+    path: list[tuple[Expr, Iterator[Expr]]] = []  # each with the siblings that come after it
+    waiting = iter(roots)
+    while True:
+        for expr in waiting:
+            if expr not in seen and not (skip and skip(expr)):
+                seen.add(expr)
+                if expr.args:
+                    path.append((expr, waiting))
+                    waiting = iter(expr.args)
+                    break
+                order.append(expr)
+        else:
+            if not path:
+                return order
+            expr, waiting = path.pop()
             order.append(expr)
-        elif expr not in seen and not (skip and skip(expr)):
-            seen.add(expr)
-            stack.append((expr, True))
-            stack.extend((arg, False) for arg in reversed(expr.args))
-    return order
 
 
 def const(value: bool | int | float, type: Type = Type.INDEX) -> Expr:
+    return _const(value, type, not value and math.copysign(1, value) < 0)
+
+
+@lru_cache(MOST_REMEMBERED)
+def _const(value: bool | int | float, type: Type, is_minus_zero: bool) -> Expr:
+    """The last argument only keeps the two zeros apart in the cache."""
     if type.is_float:
         with np.errstate(over="ignore"):
             return node("const", type, attr=float(np.float32(value) if type is Type.F32 else value))

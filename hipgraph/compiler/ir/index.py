@@ -7,7 +7,7 @@ strides of a dense tensor, drops masks that cannot fail, and exposes contiguous,
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
-from hipgraph.compiler.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Type, const, node, postorder
+from hipgraph.compiler.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Type, const, node, postorder, remembered
 
 Terms = dict[Expr, int]
 
@@ -43,6 +43,17 @@ def weighted_sum(parts: Iterable[tuple[Expr, int]], constant: int = 0) -> Expr:
     return node("sum", Type.INDEX, tuple(t for t, _ in ordered), (tuple(c for _, c in ordered), constant), (lo, hi))
 
 
+@remembered
+def add(a: Expr, b: Expr) -> Expr:
+    return weighted_sum([(a, 1), (b, 1)])
+
+
+@remembered
+def subtract(a: Expr, b: Expr) -> Expr:
+    return weighted_sum([(a, 1), (b, -1)])
+
+
+@remembered
 def multiply(a: Expr, b: Expr) -> Expr:
     (left, left_constant), (right, right_constant) = terms(a), terms(b)
     parts = [(term, c * right_constant) for term, c in left.items()]
@@ -65,6 +76,7 @@ def mod(a: Expr, divisor: Expr) -> Expr:
     return _divide(a, divisor)[1]
 
 
+@remembered
 def _divide(a: Expr, divisor: Expr) -> tuple[Expr, Expr]:
     """Quotient and remainder. What is left to divide at run time is never negative."""
     if a is divisor:
@@ -113,6 +125,7 @@ def maximum(a: Expr, b: Expr) -> Expr:
     return node("max", Type.INDEX, (a, b), bounds=(max(a.lo, b.lo), max(a.hi, b.hi)))
 
 
+@remembered
 def less(a: Expr, b: Expr) -> Expr:
     if a.op == "var" and a.extent is b:
         return TRUE
@@ -199,6 +212,7 @@ def value_at(expr: Expr, values: Mapping[Expr, int]) -> int:
     return known.get(expr, 0)
 
 
+@remembered
 def step_along(offset: Expr, variable: Expr) -> int:
     """About how far `offset` moves for each step of `variable`."""
     return abs(value_at(offset, {variable: 1}) - value_at(offset, {})) if variable in offset.vars else 0

@@ -1,6 +1,7 @@
 """What every op's lowering works with."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from hipgraph.compiler import ir
@@ -31,7 +32,7 @@ def broadcast(position: Sequence[Expr], dims: Sequence[Expr], source: Sequence[E
     """Where `position` in `dims` falls in `source`, aligned at the right. Each source dim divides its partner."""
     skipped = len(dims) - len(source)
     pairs = zip(position[skipped:], dims[skipped:], source, strict=True)
-    return [ir.ZERO if have is ir.ONE else p // (want // have) for p, want, have in pairs]
+    return [ir.ZERO if have is ir.ONE else p if have is want else p // (want // have) for p, want, have in pairs]
 
 
 def inside(position: Sequence[Expr], plane: Sequence[Expr]) -> Expr:
@@ -62,6 +63,10 @@ class Lowering:
         self.tables: dict[object, Buffer] = {}  # of scales and zero points, by their contents
         self._buffers: dict[TensorInfo, Buffer] = {}
         self._outputs = set(part.outputs)
+        self._constants = {tensor for tensor in part.inputs if tensor.data is not None}
+        for node in part.nodes:
+            if len(node.inputs) == 1 and self._constants.issuperset(node.inputs.values()):
+                self._constants.update(node.outputs.values())
 
     @property
     def type(self) -> Type:
@@ -75,10 +80,14 @@ class Lowering:
 
     def strides(self, port: str) -> tuple[Expr, ...]:
         """The declared ones."""
-        return tuple(map(_size, self.part.sizes(self.tensor(port)).stride))
+        return _sizes(self.part.sizes(self.tensor(port)).stride)
 
     def dims_of(self, tensor: TensorInfo) -> tuple[Expr, ...]:
-        return tuple(map(_size, self.part.sizes(tensor).dim))
+        return _sizes(self.part.sizes(tensor).dim)
+
+    def is_constant(self, port: str) -> bool:
+        """Whether an input is a constant, or a chain of one-input nodes on one, such as a transpose."""
+        return self.node.inputs[port] in self._constants
 
     def buffer(self, port: str) -> Buffer:
         return self._buffer_of(self.node.inputs[port])
@@ -159,9 +168,14 @@ class Lowering:
     def _buffer_of(self, tensor: TensorInfo) -> Buffer:
         """In its declared form, unless a store has chosen another."""
         if tensor not in self._buffers:
-            dims, strides = (tuple(map(_size, entries)) for entries in self.part.sizes(tensor))
+            dims, strides = map(_sizes, self.part.sizes(tensor))
             self._buffers[tensor] = Buffer(dims, strides, tensor, is_external=tensor in self._outputs)
         return self._buffers[tensor]
+
+
+@lru_cache(maxsize=1024)
+def _sizes(sizes: tuple[int | Size, ...]) -> tuple[Expr, ...]:
+    return tuple(map(_size, sizes))
 
 
 def _size(size: int | Size) -> Expr:

@@ -19,7 +19,7 @@ def matmul(at: Lowering, op: ops.Matmul) -> None:
     uses_matrix_units = operands.on_matrix_units(at, dims[-1].hi, depth.hi + 1)
     left, right = (broadcast(batch, dims[:-2], at.dims(port)[:-2]) for port in "ab")
     rows = ir.points(axis for axis in (*batch, row) if not any(axis in place.vars for place in right))  # that share b
-    packs = rows > 1 if at.target.is_gpu else operands.is_constant(at, "b") or rows > FEW_ROWS
+    packs = rows > 1 if at.target.is_gpu else at.is_constant("b") or rows > FEW_ROWS
     panel, in_panel, column = operands.panels(at, dims[-1], uses_matrix_units or not packs)
     a, b = operands.factors(at, [depth], uses_matrix_units, a=[*left, row, depth], b=[*right, depth, column])
     if not at.target.is_gpu and a.step(depth) > 1 and dims[-1].hi > 4 * operands.REUSE_WORTH_A_COPY:

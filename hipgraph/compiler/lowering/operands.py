@@ -29,7 +29,7 @@ class Factor:
 
     @classmethod
     def of(cls, at: Lowering, port: str, stored: Expr) -> "Factor":
-        return cls(partial(at.stored, port), at.tensor(port).data_type, is_constant(at, port), stored)
+        return cls(partial(at.stored, port), at.tensor(port).data_type, at.is_constant(port), stored)
 
     def at(self, position: Sequence[Expr], mask: Expr = ir.TRUE) -> "Factor":
         return replace(self, stored=self.load(position, mask))
@@ -178,11 +178,3 @@ def _sum_of_bytes(at: Lowering, depth: Sequence[Expr], left: Factor, right: Fact
         columns = sorted(share.vars, key=right.step, reverse=True)
         total -= at.tabulate(share * x_zero, columns, DataType.INT32, is_pinned=True).load(columns)
     return total
-
-
-def is_constant(at: Lowering, port: str) -> bool:
-    """Whether an input is a constant, or a chain of one-input nodes on one, such as a transpose."""
-    tensor = at.node.inputs[port]
-    while (producer := at.part.producer(tensor)) and len(producer.inputs) == 1:
-        (tensor,) = producer.inputs.values()
-    return tensor.data is not None

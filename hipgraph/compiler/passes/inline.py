@@ -10,6 +10,7 @@ from hipgraph.compiler.ir import Buffer, Expr, Stage, Type
 # Limits on one kernel. They keep compile time, argument lists and recursion small.
 MAX_BUFFERS = 24
 MAX_EXPRESSIONS = 400
+MAX_NODES = 256  # views add no expressions, and a chain of them would hand an ever longer list along
 DECODING = 3  # operations in a dequantize node
 CHEAP = 12  # operations that cost less than a trip through memory
 
@@ -42,7 +43,7 @@ def is_within_limits(stage: Stage, share: int = 1) -> bool:
 
 
 def _is_small(stage: Stage) -> bool:
-    return is_within_limits(stage, share=3)  # a reader may take in several
+    return len(stage.nodes) < MAX_NODES and is_within_limits(stage, share=3)  # a reader may take in several
 
 
 def _is_view(stage: Stage) -> bool:
@@ -94,7 +95,9 @@ def _expanded(stage: Stage, definitions: Mapping[Buffer, Stage]) -> Stage:
             return expr
         (store,), (mask, *position) = definitions[expr.attr].stores, expr.args
         place = {axis: p for axis, p in zip(store.position, position, strict=True) if not axis.is_const}
-        (value,) = ir.substitute(ir.guarded([store.value], _MASK if mask is not ir.TRUE else mask), place)
+        if mask is ir.TRUE:
+            return ir.substitute([store.value], place)[0]
+        (value,) = ir.substitute(ir.guarded([store.value], _MASK), place)
         return ir.select(mask, ir.substitute([value], {_MASK: mask})[0], 0)
 
     nodes = dict.fromkeys(node for source in (*sources, stage) for node in source.nodes)
