@@ -18,6 +18,7 @@ from hipgraph_opencl.device import OpenclDevice
 from hipgraph_opencl.dialect import CPU, GPU, NVIDIA
 from hipgraph_opencl.process import check_process, live, pinning_threads
 
+MAX_PROGRAMS = 128  # that stay loaded with no plan to use them; PoCL keeps up to some megabytes for each
 _lock = threading.Lock()
 _PROBE = "kernel void probe(global long* x) { x[0] = (long)x; x[1] = exp((float)x[1]); }"
 _CURE = (
@@ -54,7 +55,7 @@ class Queue:
         self.options += " -cl-opt-disable" * is_oclgrind
         self._building = threading.Lock() if is_oclgrind else nullcontext()
         self.fingerprint = (native.platform.version, native.name, native.version, native.driver_version, self.options)
-        self.program = lru_cache(maxsize=1024)(self._load)  # not shared, so that it goes when the context does
+        self.program = lru_cache(MAX_PROGRAMS)(self._load)  # not shared, so that it goes when the context does
         self._lock = threading.Lock()
 
     @cached_property
