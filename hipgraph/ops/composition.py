@@ -36,7 +36,7 @@ class Composable(Op):
         """The tensors that decide the natural type. For a result, those that the composition was given."""
         if not (isinstance(node, Member) and node.is_result):
             return self.operands(node)
-        sources = list(_sources(node))
+        sources = list(_sources(node, set()))
         return sources[:1] if node.real_valued else sources  # as in a norm, parameters do not widen x
 
     def result_type(self, node: Node) -> DataType:
@@ -56,10 +56,14 @@ class Composable(Op):
         return dict.fromkeys(node.outputs, natural)
 
 
-def _sources(node: Node) -> Iterator[Tensor]:
+def _sources(node: Node, seen: set[Tensor]) -> Iterator[Tensor]:
+    """Each once, since the paths through a composition may double at every step."""
     for tensor in node.op.operands(node):
+        if tensor in seen:
+            continue
+        seen.add(tensor)
         if isinstance(tensor.producer, Member) and not tensor.producer.is_result:
-            yield from _sources(tensor.producer)
+            yield from _sources(tensor.producer, seen)
         else:
             yield tensor
 
@@ -86,9 +90,9 @@ class CompositionBuilder(Builder):
             compute = None if asked is None else DataType.parse(asked)
             yield
         added = self.nodes[first:]
-        read = [tensor for node in added for tensor in node.inputs.values()]
+        read = {tensor for node in added for tensor in node.inputs.values()}
         del self.nodes[first:]
-        for tensor in read:
+        for tensor in (tensor for node in added for tensor in node.inputs.values()):
             tensor.consumers.pop()  # the added nodes are its latest readers
         for place, node in enumerate(added):
             if isinstance(node.op, Composable):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import ClassVar, TypeVar, Unpack
+from typing import ClassVar, Unpack
 
 from hipgraph.errors import InvalidGraphError
 from hipgraph.graph import layout
@@ -156,9 +156,6 @@ class ConvolutionOptions(NodeOptions, total=False):
     conv_mode: ConvMode | str
 
 
-C = TypeVar("C", bound=Convolution)
-
-
 class ConvolutionBuilder(PointwiseBuilder):
     def conv_fprop(
         self,
@@ -205,7 +202,7 @@ class ConvolutionBuilder(PointwiseBuilder):
 
     def _convolution(
         self,
-        op_class: type[C],
+        op_class: type[Convolution],
         operands: tuple[Tensor, Tensor],
         settings: tuple[PerAxis, PerAxis, PerAxis],
         output_dim: Iterable[int] | None,

@@ -63,26 +63,29 @@ class Transpose(Movement):
 
 
 @dataclass(frozen=True)
-class Gather(Movement):
-    method, label = "gather", "Gather"
+class Picking(Movement):
+    """Takes the elements of x that an index names along one axis."""
+
     inputs = ("x", "index")
 
     axis: int = 0
-
-    def shapes(self, node: Node) -> dict[str, Shape]:
-        dim, axis = node.inputs["x"].dim, self.settled(node).axis
-        return {"y": layout.packed((*dim[:axis], *node.inputs["index"].dim, *dim[axis + 1 :]))}
 
     def settled(self, node: Node) -> Self:
         return replace(self, axis=checked_axis(self.axis, node.inputs["x"].dim))
 
 
 @dataclass(frozen=True)
-class TakeAlongAxis(Movement):
-    method, label = "take_along_axis", "TakeAlongAxis"
-    inputs = ("x", "index")
+class Gather(Picking):
+    method, label = "gather", "Gather"
 
-    axis: int = 0
+    def shapes(self, node: Node) -> dict[str, Shape]:
+        dim, axis = node.inputs["x"].dim, self.settled(node).axis
+        return {"y": layout.packed((*dim[:axis], *node.inputs["index"].dim, *dim[axis + 1 :]))}
+
+
+@dataclass(frozen=True)
+class TakeAlongAxis(Picking):
+    method, label = "take_along_axis", "TakeAlongAxis"
 
     def shapes(self, node: Node) -> dict[str, Shape]:
         dim, index, axis = node.inputs["x"].dim, node.inputs["index"], self.settled(node).axis
@@ -93,9 +96,6 @@ class TakeAlongAxis(Movement):
                 f"index {index.dim} must have the rank of {dim}, and be no larger but on axis {axis}"
             )
         return {"y": layout.copied(index.shape)}
-
-    def settled(self, node: Node) -> Self:
-        return replace(self, axis=checked_axis(self.axis, node.inputs["x"].dim))
 
 
 class MovementBuilder(Builder):

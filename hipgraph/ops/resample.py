@@ -156,8 +156,7 @@ class MaxUnpool(Unpooling, Movement):
 
     def settled(self, node: Node) -> Self:
         pool, plane = _pool_behind(node.inputs["index"])
-        if pool and self.index_mode not in (None, pool.index_mode):
-            raise InvalidGraphError(f"index_mode is {self.index_mode}, but the pool makes a {pool.index_mode} index")
+        _check_index_mode(self.index_mode, pool)
         mode = pool.index_mode if pool else self.index_mode or IndexMode.FLAT
         wanted = self.output_dim or node.outputs["y"].declared.dim[2:] or plane
         is_cropped = mode is IndexMode.FLAT and plane != wanted
@@ -213,10 +212,7 @@ class ResampleBwd(Unpooling):
         if index:
             check_dims("index", index, *dy.dim)
             pool, source = _pool_behind(index)
-            if pool and pool.index_mode is not self.index_mode:
-                raise InvalidGraphError(
-                    f"index_mode is {self.index_mode}, but the pool makes a {pool.index_mode} index"
-                )
+            _check_index_mode(self.index_mode, pool)
             plane = plane or source
         return {"dx": self.unpooled(node, plane)}
 
@@ -232,6 +228,11 @@ def _pool_behind(index: Tensor) -> tuple[ResampleFwd | None, Dims | None]:
     if node and isinstance(node.op, ResampleFwd) and node.outputs.get("index") is index:
         return node.op, node.inputs["x"].dim[2:]
     return None, None
+
+
+def _check_index_mode(mode: IndexMode | None, pool: ResampleFwd | None) -> None:
+    if pool and mode not in (None, pool.index_mode):
+        raise InvalidGraphError(f"index_mode is {mode}, but the pool makes a {pool.index_mode} index")
 
 
 def _plane(pooled: Tensor, output_dim: PerAxis | None) -> Dims | None:
