@@ -46,6 +46,8 @@ class Case:
             self._tolerance = max(self._tolerance, 2 * self._error(self._exactly(row.final_work, NudgedLayers)))
         elif row.is_model:  # errors grow with depth, and a rounding may move a pool's index
             self._tolerance = max(self._tolerance, 2 * self._error(self.module()(*self.peer_inputs)))
+        if math.isinf(self._tolerance):
+            raise WrongResultError("PyTorch's own result is not finite, so the check could not fail")
 
     def module(self, layers=TorchLayers) -> Module | TrainingStep:
         return self._module(self.row.work, self.peer_weights, layers)

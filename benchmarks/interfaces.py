@@ -23,7 +23,8 @@ def through_onnx(case, engine, autotune):
     from benchmarks.onnx_layers import imported
 
     graph, arrays = imported(case)
-    return partial(case.results_of, graph.build(engine, autotune=autotune).bind(arrays))
+    plan = graph.build(engine, "cpu" if case.device == "cpu" else None, autotune=autotune)
+    return partial(case.results_of, plan.bind(arrays))
 
 
 INTERFACES = {"hg.jit": through_jit, "onnx": through_onnx, "torch.compile": peers.through_hipgraph}

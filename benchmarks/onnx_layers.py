@@ -10,8 +10,6 @@ import hipgraph as hg
 from benchmarks.layers import NotWrittenError, padding
 from benchmarks.row import Index
 
-_OPSET = helper.make_opsetid("", 23)
-
 
 @dataclass
 class _Value:
@@ -183,7 +181,10 @@ def model(case, inputs: dict[str, np.ndarray], outputs: dict[str, np.ndarray], c
     results = case.row.results(net, *(turned(net.input(name, x), x, [0, 3, 1, 2]) for name, x in inputs.items()))
     for (name, y), result in zip(outputs.items(), results, strict=True):
         net.output(name, y, turned(result, y, [0, 2, 3, 1]))
-    return helper.make_model_gen_version(net.graph, opset_imports=[_OPSET]).SerializeToString()
+    # A runtime's fusions may lag behind the latest opsets.
+    needs_later = case.row.data_type == "bfloat16" or any(node.op_type == "Attention" for node in net.graph.node)
+    opset = helper.make_opsetid("", 23 if needs_later else 21)
+    return helper.make_model_gen_version(net.graph, opset_imports=[opset]).SerializeToString()
 
 
 def imported(case):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import hipgraph as hg
 
-LOSS_SCALE = 1024  # keeps the gradients above the smallest half
+LOSS_SCALE = 256  # keeps the gradients within the range of a half
 
 
 @dataclass(eq=False)
