@@ -187,6 +187,16 @@ def test_streams_and_the_plan_may_go_while_their_work_is_queued(cupy):
         assert_right(y, image(seed))
 
 
+def test_the_handle_of_a_dropped_stream_is_not_reused_while_it_has_work(cupy):
+    for _ in range(4):
+        delay(cupy, stream := cupy.cuda.Stream(non_blocking=True))
+        handle, event = stream.ptr, stream.record()
+        del stream
+        others = [cupy.cuda.Stream(non_blocking=True) for _ in range(8)]
+        assert handle not in [other.ptr for other in others] or event.done
+        event.synchronize()
+
+
 def test_a_call_on_another_stream_leaves_the_one_that_the_caller_chose_with_use(cupy):
     x, chosen = cupy.asarray(image(0)), cupy.cuda.Stream()
     plan = network(x).build()

@@ -3,12 +3,14 @@
 import gc
 import inspect
 import itertools
+import subprocess
 import sys
 import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,7 +19,6 @@ from runtime.mocks import Mock, StreamedCard, chain, whole
 
 import hipgraph as hg
 from hipgraph.runtime import routing
-from hipgraph.runtime.schedule import MAX_IDLE_TIMELINES
 
 X, W = whole(4, 6), whole(16, 16)
 
@@ -127,15 +128,11 @@ def test_a_bound_call_keeps_its_stream(card):
     assert alive() is None
 
 
-def test_arenas_of_old_streams_and_routes_of_old_shapes_go(card, monkeypatch):
+def test_the_checks_of_old_shapes_are_forgotten(monkeypatch):
     monkeypatch.setattr(routing, "MAX_ROUTES", 3)
-    plan, blocks, allocate = chain(is_override_shape_enabled=True).build(), [], card.allocate
-    card.allocate = lambda nbytes: blocks.append(weakref.ref(block := allocate(nbytes))) or block
-    for number in range(3 * MAX_IDLE_TIMELINES):
-        plan(X, stream=f"stream {number}")
-    assert sum(block() is not None for block in blocks) == MAX_IDLE_TIMELINES + 1
-    for columns in range(1, 7):
-        plan(X[:, :columns].copy())
+    plan = chain(is_override_shape_enabled=True).build("numpy")
+    for columns in (1, 2, 3, 4, 5, 6, 1):
+        assert np.array_equal(plan(X[:, :columns].copy())["y"], abs(2 - X[:, :columns]))
     assert len(plan._router._routes) == 3
 
 
@@ -152,6 +149,23 @@ def test_a_dropped_plan_frees_its_memory_with_no_collection(engine, monkeypatch)
         assert blocks and all(block() is None for block in blocks)
     finally:
         gc.enable()
+
+
+def test_a_dropped_plan_lets_its_weights_go(engine):
+    graph = products()
+    weights = weakref.ref(next(tensor.data for tensor in graph.tensors if tensor.data is not None))
+    graph.build(engine)(W[:8])
+    del graph
+    gc.collect()
+    assert weights() is None
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_short_soak_leaves_no_objects_behind():
+    command = [sys.executable, "-m", "benchmarks.soak", "--engine=numpy", "--executions=1000", "--builds=100"]
+    printed = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
+    growths = [int(line.split()[-1].replace(",", "")) for line in printed.splitlines() if "growth" in line]
+    assert len(growths) == 2 and max(growths) < 40
 
 
 def steps_of(work, interrupt_at=None):
