@@ -80,3 +80,69 @@ GRAPHS = {
     "JSON nesting": (lambda: filled(b"", b"[", b""), "nested too deeply"),
     "JSON objects": (lambda: filled(b"[", b"{},", b"{}]"), "decode to"),
 }
+
+
+def model(body, functions="", x="2", **weights):
+    import onnx.parser
+
+    header = f'<ir_version: 10, opset_import: ["": 18, "own": 1]> model (float[{x}] x) => (float[] y)'
+    made = onnx.parser.parse_model(f"{header} {{ {body} }} {functions}")
+    made.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(a), name) for name, a in weights.items())
+    return made
+
+
+def functions(count, calls):
+    """Each calls the next so many times."""
+    head = '<domain: "own", opset_import: ["": 18, "own": 1]>'
+    bodies = [f"y = own.f{number + 1}(x) " * calls for number in range(count)] + ["y = Neg(x)"]
+    return model("y = own.f0(x)", " ".join(f"{head} f{n} (x) => (y) {{ {body} }}" for n, body in enumerate(bodies)))
+
+
+def loops(depth):
+    body = "y = Neg(x)"
+    for _ in range(depth):
+        body = f'y = Loop<body = b (i, go, x) => (go, y) {{ {body} }}>(turns, "", x)'
+    return model(body, turns=100)
+
+
+def entries():
+    from hipgraph.onnx.limits import ENTRIES
+
+    made = model("y = Neg(x)")
+    made.graph.MergeFromString(b"\x0a\x00" * ENTRIES)  # empty nodes
+    return made
+
+
+def overlapping_weights():
+    """Each is most of the model's own file."""
+    made = model("y = Neg(x)")
+    made.doc_string = " " * 2**20
+    for number in range(1000):
+        weight = made.graph.initializer.add(name=f"w{number}", dims=[2**19], data_type=2, data_location=1)
+        for key, value in {"location": "model.onnx", "offset": number, "length": 2**19}.items():
+            weight.external_data.add(key=key, value=str(value))
+    return made
+
+
+def sparse():
+    import onnx
+
+    made, values = model("y = Add(x, w)"), onnx.numpy_helper.from_array(np.float32([1]), "w")
+    made.graph.sparse_initializer.add(values=values, indices=onnx.numpy_helper.from_array(np.array([0])), dims=[2**31])
+    return made
+
+
+LARGE = {"large": [2**31], "start": 0, "stop": 2**31, "step": 1}
+MODELS = {  # each is saved as model.onnx
+    "ONNX entries": (entries, "nodes, weights and other entries"),
+    "ONNX rank": (lambda: model("y = Neg(x)", x=",".join("9" * 10**5)), "rank 100000"),
+    "ONNX nesting": (lambda: functions(60, 1), "nested more than 50 deep"),
+    "ONNX functions": (lambda: functions(40, 2), "inlined and unrolled"),
+    "ONNX loops": (lambda: loops(4), "inlined and unrolled"),
+    "ONNX overlapping weights": (overlapping_weights, "32 times over"),
+    "ONNX sparse weight": (sparse, "a constant of shape"),
+    "ONNX fill": (lambda: model("y = ConstantOfShape(large)", **LARGE), "ConstantOfShape 'y': a constant of shape"),
+    "ONNX range": (lambda: model("y = Range(start, stop, step)", **LARGE), "a constant of shape"),
+    "ONNX folding": (lambda: model("y = Add(a, b)", a=np.ones((2**16, 1)), b=np.ones(2**15)), "a constant of shape"),
+    "ONNX mask": (lambda: model("y = Trilu(x)", x=f"1,{2**31}"), "a constant of shape"),
+}

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from hipgraph.cli.array_files import reported
+from hipgraph.cli.files import reported, write
 from hipgraph.cli.terminal import say
 from hipgraph.errors import HipgraphError
 
@@ -25,7 +25,9 @@ def conformance(args: Namespace) -> int:
     names = [name for name in CHECKS if fnmatchcase(name, f"*{args.pattern}*")]
     if not names:
         raise HipgraphError(f"no case has a name that matches {args.pattern!r}", "BAD_PARAM")
-    _write(args.report, "")  # a bad path should not wait for the end of the run
+    if args.report:  # a bad path should not wait for the end of the run
+        with reported("write", args.report):
+            open(args.report, "a").close()
     folder, results = Path(args.failures), []
     pending = (
         check_in_workers(subject, names, folder, args.jobs) if args.jobs else (check(subject, n, folder) for n in names)
@@ -45,11 +47,6 @@ def conformance(args: Namespace) -> int:
     if counts["declined"] == len(results):
         say(f"FAILED: the engine declines every case, such as {results[0].name}: {results[0].reason}")
     report = {**asdict(subject), "conforms": conforms, **counts, "cases": [asdict(result) for result in results]}
-    _write(args.report, json.dumps(report, indent=2) + "\n")
+    if args.report:
+        write(args.report, f"{json.dumps(report, indent=2)}\n".encode())
     return 0 if conforms else 1
-
-
-def _write(path: str | None, text: str) -> None:
-    if path:
-        with reported("write", path):
-            Path(path).write_text(text)

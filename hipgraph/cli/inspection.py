@@ -3,12 +3,11 @@
 import json
 from argparse import Namespace
 from dataclasses import asdict
-from pathlib import Path
 
 import hipgraph.runtime.discovery
-from hipgraph.cli.array_files import reported
-from hipgraph.cli.graph_files import load
+from hipgraph.cli.files import is_onnx, load, write
 from hipgraph.cli.terminal import say
+from hipgraph.errors import FormatError
 from hipgraph.graph.tensor import Tensor
 from hipgraph.plugin import Knob
 from hipgraph.runtime.discovery import EngineStatus, registry
@@ -56,6 +55,8 @@ def validate(args: Namespace) -> None:
 
 def convert(args: Namespace) -> None:
     """Rewrite a graph as JSON or as binary."""
+    if is_onnx(args.target):
+        raise FormatError(f"cannot write {args.target!r}: hipgraph reads ONNX, but writes only JSON and binary")
     load(args).save(args.target)
 
 
@@ -63,8 +64,7 @@ def draw(args: Namespace) -> None:
     """Draw a graph as SVG. With an engine or a device, build it and show its fused groups."""
     graph = load(args)
     picture = (graph.build(args.engine, args.device) if args.engine or args.device else graph)._repr_svg_()
-    with reported("write", args.target):
-        Path(args.target).write_text(picture, "utf-8")
+    write(args.target, picture.encode())
 
 
 def _device_names(status: EngineStatus) -> dict[str, str]:

@@ -7,7 +7,7 @@ from importlib.resources import files
 from pathlib import Path
 from string import Template
 
-from hipgraph.cli.array_files import reported
+from hipgraph.cli.files import reported
 from hipgraph.cli.terminal import say
 from hipgraph.errors import HipgraphError
 from hipgraph.plugin import API_VERSION

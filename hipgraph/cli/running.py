@@ -10,7 +10,7 @@ import numpy as np
 
 from hipgraph.api import Graph
 from hipgraph.cli.array_files import Array, Tensors
-from hipgraph.cli.graph_files import load
+from hipgraph.cli.files import load, write
 from hipgraph.cli.terminal import say
 from hipgraph.errors import FormatError, HipgraphError
 from hipgraph.plugin import KnobValue
@@ -39,7 +39,7 @@ def run(args: Namespace) -> int:
     for uid, tensor in outputs.by_uid.items():
         say(f"output {tensor}: {tensor.data_type} {list(tensor.dim)}, {_range(results[uid])}")
     if args.outputs:
-        outputs.write_archive(args.outputs, results)
+        write(args.outputs, partial(outputs.write_archive, results))
     if not (args.check or other or expected):
         return 0
 

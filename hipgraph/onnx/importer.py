@@ -1,7 +1,7 @@
 """Walks a model's nodes, inlining functions, and gathers every reason why it cannot be imported."""
 
 from collections import ChainMap, defaultdict
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,14 +11,13 @@ import numpy as np
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TypeProto, helper
 
 from hipgraph.api import Graph
-from hipgraph.errors import FormatError, InvalidGraphError, NotSupportedError
-from hipgraph.onnx import patterns, schemas
+from hipgraph.errors import FormatError, InvalidGraphError, NotSupportedError, printable, reason
+from hipgraph.formats.limits import NODES
+from hipgraph.onnx import limits, patterns, schemas
 from hipgraph.onnx.model import Model
 from hipgraph.onnx.operators import CONVERTERS, Context
 from hipgraph.onnx.types import Dims, DType, data_type_of
 from hipgraph.onnx.values import UnknownValueError, Value, known, symbolic
-
-_DEEPEST = 50  # of functions inside functions, which ONNX forbids to recur
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,8 @@ class Scope:
     absent: frozenset[str] = frozenset()
     arguments: Mapping[str, AttributeProto] = field(default_factory=dict)
     callers: tuple[str, ...] = ()
+    depth: int = 0
+    turns: int = 1  # of all the loops around it, as far as they are known
 
 
 class Importer:
@@ -39,9 +40,11 @@ class Importer:
         self._declined: dict[str, list[str]] = defaultdict(list)
         self._functions = {(f.domain, f.name, f.overload): f for f in model.proto.functions}
         self._declared = {info.name: info.type for info in model.proto.graph.value_info}
+        self._sizes: dict[Hashable, int] = {}  # of functions
+        self._walked = 0
 
     def placeholder(self, name: str, shape: Dims, dtype: DType) -> Value:
-        if 0 in shape:
+        if 0 in limits.ranked(shape):
             return known(np.empty(shape, dtype))
         return symbolic(self.graph.tensor(shape or (1,), data_type=data_type_of(dtype), name=name), shape)
 
@@ -61,20 +64,25 @@ class Importer:
             self.wanted.update(error.inputs if isinstance(error, UnknownValueError) else ())
 
     def check(self) -> None:
-        lines = [f"  {reason} ({_listed(names)})" for reason, names in self._declined.items()]
+        lines = [f"  {printable(cause)} ({_listed(names)})" for cause, names in self._declined.items()]
         if lines:
             raise NotSupportedError("\n".join(["the ONNX model has parts that hipgraph does not support:", *lines]))
 
     def _walk(self, nodes: Sequence[NodeProto], outputs: Sequence[str], scope: Scope) -> list[Value | None]:
+        self._walked += len(nodes)
+        if max(self._walked, scope.turns * self._size(nodes, scope.depth)) > NODES:
+            raise FormatError(f"inlined and unrolled, the model has more than the limit of {NODES} nodes")
         for node in nodes:
             name = "/".join((*scope.callers, node.name or next(filter(None, node.output), node.op_type)))
-            kind = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+            kind = printable(f"{node.domain}.{node.op_type}" if node.domain else node.op_type)
             made: Sequence[Value | None] | None = None
             try:
                 with self.declining(kind, name):
                     made = self._convert(schemas.bound(node, scope.arguments, scope.absent), name, scope)
-            except FormatError:
-                raise
+            except (FormatError, MemoryError) as error:
+                if scope.depth:
+                    raise
+                raise FormatError(f"{kind} {name!r}: {reason(error)}") from None
             except (InvalidGraphError, ValueError, IndexError, ZeroDivisionError, OverflowError) as error:
                 raise InvalidGraphError(f"{kind} {name!r}: {error}") from error
             if made is None:
@@ -83,6 +91,18 @@ class Importer:
                 raise InvalidGraphError(f"{kind} {name!r} has {len(made)} results, but names {len(node.output)}")
             scope.values.update(zip(node.output, made, strict=False))
         return [_lookup(scope, name) for name in outputs]
+
+    def _size(self, nodes: Sequence[NodeProto], depth: int) -> int:
+        """How many they are with functions inlined, and each subgraph once."""
+        if depth > limits.NESTING:
+            raise FormatError(f"functions and subgraphs are nested more than {limits.NESTING} deep")
+        size = len(nodes)
+        for node in nodes:
+            if (key := (node.domain, node.op_type, node.overload)) in self._functions and key not in self._sizes:
+                self._sizes[key] = self._size(self._functions[key].node, depth + 1)
+            size += self._sizes.get(key, 0)
+            size += sum(self._size(given.g.node, depth + 1) for given in node.attribute if given.HasField("g"))
+        return size
 
     def _convert(self, node: NodeProto, name: str, scope: Scope) -> Sequence[Value | None] | None:
         """The node's results, or None if an operand is missing because of an earlier refusal."""
@@ -121,8 +141,6 @@ class Importer:
         name: str,
         scope: Scope,
     ) -> list[Value | None]:
-        if len(scope.callers) >= _DEEPEST:
-            raise FormatError(f"function {function.name!r} is nested more than {_DEEPEST} deep")
         given = {formal for formal, actual in zip(function.input, node.input, strict=False) if actual}
         inner = Scope(
             {**scope.opsets, **schemas.opsets(function.opset_import)},
@@ -130,16 +148,18 @@ class Importer:
             frozenset(function.input) - given,
             {**{default.name: default for default in function.attribute_proto}, **attributes},
             (*scope.callers, name.removeprefix("/".join((*scope.callers, "")))),
+            scope.depth + 1,
+            scope.turns,
         )
         inner.values[""] = None
         wanted = [formal if actual else "" for formal, actual in zip(function.output, node.output, strict=False)]
         return self._walk(function.node, wanted, inner)
 
-    def _run(self, scope: Scope, graph: GraphProto, inputs: Sequence[Value | None]) -> list[Value | None]:
-        """Inlines a subgraph, which sees the names around it."""
+    def _run(self, scope: Scope, graph: GraphProto, inputs: Sequence[Value | None], turns: int) -> list[Value | None]:
+        """Inlines a subgraph, which sees the names around it, for one of so many turns."""
         own: dict[str, Value | None] = {name: known(array) for name, array in self.model.initializers(graph).items()}
         own.update(zip((info.name for info in graph.input), inputs, strict=True))
-        inner = replace(scope, values=ChainMap(own, scope.values))
+        inner = replace(scope, values=ChainMap(own, scope.values), depth=scope.depth + 1, turns=scope.turns * turns)
         return self._walk(graph.node, [info.name for info in graph.output], inner)
 
     def _setting(self, attribute: AttributeProto) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 
 from hipgraph.onnx import views
 from hipgraph.onnx.operators.reductions import log_softmax
-from hipgraph.onnx.values import Value, call, known, pointwise, results, select
+from hipgraph.onnx.values import Value, call, filled, pointwise, results, select
 
 # A tuple is a Graph method and its leading arguments, and a list has alternatives. A string names a value, and a number
 # is a constant scalar that equals it.
@@ -72,7 +72,7 @@ def _layernorm(value: Value) -> Iterator[Value]:
     for names in _matches(_STANDARDIZED, value, {}):
         x, count, epsilon = names["x"], len(names["axes"]), _number(names["epsilon"])
         if sorted(names["axes"]) == list(range(x.rank - count, x.rank)) and epsilon is not None and epsilon > 0:
-            ones, zeros = (known(np.full(x.shape[-count:], fill, x.dtype)) for fill in (1, 0))
+            ones, zeros = (filled(x.shape[-count:], fill, x.dtype) for fill in (1, 0))
             yield call("layernorm", x, ones, zeros, epsilon, normalized_dim_count=count)
 
 

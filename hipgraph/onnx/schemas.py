@@ -103,7 +103,10 @@ def body(schema: Schema, node: NodeProto, operands: Sequence[Value | None], opse
     version = max((v for v in versions if v <= opset), default=min(versions))
     if schema.has_context_dependent_function:
         types = [_type_of(operand).SerializeToString() for operand in operands]
-        data = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
+        try:
+            data = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
+        except shape_inference.InferenceError as error:
+            raise InvalidGraphError(str(error)) from None
     else:
         data = schema.get_function_with_opset_version(version)
     function: FunctionProto = FunctionProto.FromString(data)
@@ -114,7 +117,7 @@ def body(schema: Schema, node: NodeProto, operands: Sequence[Value | None], opse
 
 def inferred(node: NodeProto, versions: Mapping[str, int], inputs: Mapping[str, Value | None]) -> dict[str, TypeProto]:
     """The types of the node's results, as far as ONNX can tell them."""
-    with suppress(NotSupportedError, checker.ValidationError, shape_inference.InferenceError):
+    with suppress(NotSupportedError, ValueError, checker.ValidationError, shape_inference.InferenceError):
         small = {name: v.array for name, v in inputs.items() if v and v.array is not None and v.size <= _SHAPE_SIZED}
         data = {name: numpy_helper.from_array(array) for name, array in small.items()}
         if all(inputs.values()):

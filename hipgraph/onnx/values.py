@@ -14,6 +14,7 @@ from hipgraph.api import Graph
 from hipgraph.errors import NotSupportedError
 from hipgraph.graph.data_type import DataType
 from hipgraph.graph.tensor import Tensor
+from hipgraph.onnx import limits
 from hipgraph.onnx.types import Array, Dims, DType, data_type_of
 from hipgraph.plugin import GraphView
 from hipgraph.reference.kernels import evaluate
@@ -123,6 +124,15 @@ def known(array: Any, dtype: Any = None, name: str = "") -> Value:
     return Value(array.shape, array.dtype, array, name=name)
 
 
+def filled(shape: Dims, fill: Any, dtype: Any) -> Value:
+    return known(np.full(limits.computed(shape), fill, dtype))
+
+
+def numbered(*shape: int) -> Array:
+    """0, 1, ... in row-major order."""
+    return np.arange(math.prod(limits.computed(shape)), dtype=np.int64).reshape(shape)
+
+
 def symbolic(tensor: Tensor, shape: Dims | None = None, origin: tuple[Any, ...] = ()) -> Value:
     assert tensor.data_type
     return Value(tensor.dim if shape is None else shape, tensor.data_type.numpy, None, tensor, origin)
@@ -160,6 +170,8 @@ def results(
     shapes = [tensors[0].dim if shape is None else shape, *(t.dim for t in tensors[1:])]
     if home:
         return [symbolic(tensors[0], shapes[0], (method, *args)), *map(symbolic, tensors[1:])]
+    for tensor in graph.tensors:
+        limits.computed(tensor.dim, *(v.size for v in operands))
     return [known(array.reshape(s)) for array, s in zip(_evaluated(graph, tensors), shapes, strict=True)]
 
 

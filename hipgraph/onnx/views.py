@@ -5,7 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from hipgraph.errors import InvalidGraphError
+from hipgraph.errors import FormatError, InvalidGraphError
+from hipgraph.formats.limits import LIST_ENTRIES
+from hipgraph.onnx import limits
 from hipgraph.onnx.types import Dims
 from hipgraph.onnx.values import Value, call, known
 from hipgraph.ops.rules import checked_axis
@@ -14,6 +16,8 @@ Integers = Value | Sequence[int]  # ONNX has moved many such lists from attribut
 
 
 def ints(given: Integers) -> Dims:
+    if isinstance(given, Value) and given.size > LIST_ENTRIES:
+        raise FormatError(f"a list has {given.size} entries, and the limit is {LIST_ENTRIES}")
     return tuple(map(int, given.constant().ravel() if isinstance(given, Value) else given))
 
 
@@ -77,6 +81,7 @@ def swapped(x: Value) -> Value:
 def broadcast(x: Value, shape: Dims) -> Value:
     view = np.broadcast_to(outline(x), shape)
     if x.is_known or not view.size:
+        limits.computed(shape, x.size)
         return known(view)
     return reshape(x, shape) if view.size == x.size else call("broadcast_to", x, shape)
 
@@ -94,6 +99,7 @@ def cut(x: Value, cuts: Mapping[int, slice]) -> Value:
 
 def concat(parts: Sequence[Value], axis: int) -> Value:
     if all(part.is_known for part in parts):
+        limits.computed([sum(part.size for part in parts)])
         return known(np.concatenate([part.constant() for part in parts], axis))
     filled = [part for part in parts if part.size]
     return call("concat", filled, axis) if len(filled) > 1 else filled[0]
@@ -107,6 +113,7 @@ def take(x: Value, index: Value, axis: int) -> Value:
         if not -size <= index.array.min() <= index.array.max() < size:
             raise InvalidGraphError(f"an index is out of range for axis {axis} of {list(x.shape)}")
         if x.array is not None:
+            limits.computed(shape, x.size)
             return known(x.array.take(index.array, axis))
         if index.size == 1:
             return reshape(cut(x, {axis: slice(index.item(), index.item() + 1 or None)}), shape)

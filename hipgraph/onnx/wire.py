@@ -1,71 +1,80 @@
-"""Parses a model's file around its weights, since protobuf would hold two more copies of them."""
+"""Parses a model around its weights, since protobuf would hold two more copies of them."""
 
-from collections.abc import Iterator
-from mmap import ACCESS_READ, mmap
-from typing import BinaryIO, NamedTuple
+from mmap import mmap
 
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, TensorProto
 
+from hipgraph.errors import FormatError
+from hipgraph.onnx import limits
+
 _VARINT, _DELIMITED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
+_SMALL = 1024  # bytes of an initializer that protobuf may as well copy
+
+Span = tuple[int, int]  # its start and its stop
 
 
-class Span(NamedTuple):
-    start: int
-    stop: int
+def parse(data: mmap | bytes) -> tuple[ModelProto, dict[str, Span]]:
+    """The model, and for a mapped file, where the raw data lies that its large initializers are left without."""
+    limits.check_file_size(len(data))
+    # Everything is counted before anything is parsed.
+    split = _Splitter(data).split
+    rest, graphs = split((0, len(data)), ModelProto.GRAPH_FIELD_NUMBER)
+    parts = [split(graph, GraphProto.INITIALIZER_FIELD_NUMBER) for graph in graphs]
+    if isinstance(data, bytes):
+        return ModelProto.FromString(data), {}
+    tensors = [
+        split((start, stop), TensorProto.RAW_DATA_FIELD_NUMBER) if stop - start > _SMALL else ([(start, stop)], [])
+        for _, initializers in parts
+        for start, stop in initializers
+    ]
+
+    def joined(spans: list[Span]) -> bytes:
+        return b"".join(data[start:stop] for start, stop in spans)
+
+    model, weights = ModelProto.FromString(joined(rest)), {}
+    for rest, _ in parts:
+        model.graph.MergeFromString(joined(rest))
+    for rest, raw in tensors:
+        tensor = model.graph.initializer.add()
+        tensor.MergeFromString(joined(rest))
+        if raw:
+            weights[tensor.name] = raw[-1]
+    return model, weights
 
 
-def parse(file: BinaryIO) -> tuple[ModelProto, dict[str, Span]]:
-    """The model without the raw data of its initializers, and where in the file that lies."""
-    with mmap(file.fileno(), 0, access=ACCESS_READ) as data:
-        return _parsed(data)
+class _Splitter:
+    def __init__(self, data: mmap | bytes) -> None:
+        self.data, self.entries = data, 0
+
+    def split(self, message: Span, number: int) -> tuple[list[Span], list[Span]]:
+        """What lies around each occurrence of the field `number`, and its contents."""
+        data, wanted, (at, stop) = self.data, number << 3 | _DELIMITED, message
+        rest, found, kept = [], [], at
+        while (start := at) < stop:
+            self.entries += 1
+            if self.entries > limits.ENTRIES:
+                raise FormatError(f"it has more than the limit of {limits.ENTRIES} nodes, weights and other entries")
+            key, at = _varint(data, at)
+            if key & 7 == _DELIMITED:
+                size, at = _varint(data, at)
+            elif key & 7 == _VARINT:
+                size = _varint(data, at)[1] - at
+            elif (size := _FIXED_SIZES.get(key & 7, 0)) == 0:
+                raise DecodeError(f"the field at byte {start} has no known encoding")
+            at += size
+            if at > stop:
+                raise DecodeError(f"the field at byte {start} is cut short")
+            if key == wanted:
+                rest.append((kept, start))
+                found.append((at - size, kept := at))
+        return [*rest, (kept, stop)], found
 
 
-def _parsed(data: mmap) -> tuple[ModelProto, dict[str, Span]]:
-    model, spans = ModelProto(), {}
-    rest, graphs = _split(data, Span(0, len(data)), ModelProto.GRAPH_FIELD_NUMBER)
-    model.MergeFromString(rest)
-    for graph in graphs:
-        rest, initializers = _split(data, graph, GraphProto.INITIALIZER_FIELD_NUMBER)
-        model.graph.MergeFromString(rest)
-        for initializer in initializers:
-            rest, raw = _split(data, initializer, TensorProto.RAW_DATA_FIELD_NUMBER)
-            tensor = model.graph.initializer.add()
-            tensor.MergeFromString(rest)
-            if raw:
-                spans[tensor.name] = raw[-1]
-    return model, spans
-
-
-def _split(data: mmap, message: Span, number: int) -> tuple[bytes, list[Span]]:
-    """The message without the field `number`, and the contents of each occurrence of that field."""
-    rest, found = [], []
-    for key, start, contents in _fields(data, message):
-        if key == number << 3 | _DELIMITED:
-            found.append(contents)
-        else:
-            rest.append(data[start : contents.stop])
-    return b"".join(rest), found
-
-
-def _fields(data: mmap, message: Span) -> Iterator[tuple[int, int, Span]]:
-    start = message.start
-    while start < message.stop:
-        key, at = _varint(data, start)
-        if key & 7 == _VARINT:
-            size = _varint(data, at)[1] - at
-        elif key & 7 == _DELIMITED:
-            size, at = _varint(data, at)
-        elif (size := _FIXED_SIZES.get(key & 7, 0)) == 0:
-            raise DecodeError(f"the field at byte {start} has no known encoding")
-        if at + size > message.stop:
-            raise DecodeError(f"the field at byte {start} is cut short")
-        yield key, start, Span(at, at + size)
-        start = at + size
-
-
-def _varint(data: mmap, start: int) -> tuple[int, int]:
+def _varint(data: mmap | bytes, start: int) -> tuple[int, int]:
     """Its value, and where it ends."""
+    if (value := data[start]) < 128:
+        return value, start + 1
     value = 0
     for place, byte in enumerate(data[start : start + 10]):
         value |= (byte & 127) << 7 * place

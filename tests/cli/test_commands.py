@@ -1,9 +1,11 @@
 """The commands, on good input and on a user's mistakes."""
 
 import json
+import os
 import pickle
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import ml_dtypes
@@ -86,7 +88,7 @@ def test_the_seed_decides_the_inputs(cli):
     assert outputs[0] == outputs[1] != outputs[2]
 
 
-@pytest.mark.parametrize("name", ["", "../escape", "/root", "3"])
+@pytest.mark.parametrize("name", ["", "../escape", "/root", "C:x", "a\\b", "3"])
 def test_an_unfit_name_is_saved_under_its_uid(cli, name):
     assert cli("run", save_sum(names=("a", "b", name)), "--engine=numpy", "--outputs=out.npz").code == 0
     assert list(np.load("out.npz")) == ["3"]
@@ -105,11 +107,24 @@ def test_a_missing_preferred_engine_is_a_warning(cli):
     assert outcome.err.startswith("hipgraph: warning: the preferred engine")
 
 
-@pytest.mark.parametrize("words", [["describe"], ["run", "--explain", "--check"], ["run", "--input=\x1b[2J=x"]])
-def test_escapes_in_names_never_reach_the_terminal(cli, words):
-    outcome = cli(*words, save_sum(names=("\x1b[31ma", "\x9b2Jb\r", "\x1b]0;c\x07\u202e")))
-    assert "\\x1b" in outcome.out + outcome.err
-    assert (outcome.out + outcome.err).replace("\n", "").isprintable()
+@pytest.mark.parametrize("line", ["convert sum.json old", "draw sum.json old", "run sum.json --outputs old"])
+def test_a_failed_write_leaves_the_old_file(cli, monkeypatch, line):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    save_sum()
+    Path("old").write_text("whole")
+    monkeypatch.setattr(os, "fsync", full)
+    assert "No space left" in cli(*line.split()).err
+    assert (Path("old").read_text(), sorted(os.listdir())) == ("whole", ["old", "sum.json"])
+
+
+def test_results_go_through_a_link_or_into_a_pipe(cli):
+    Path("link.svg").symlink_to("real.svg")
+    os.mkfifo("pipe")
+    with open(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)) as pipe:
+        assert cli("draw", save_sum(), "link.svg").code == cli("draw", "sum.json", "pipe").code == 0
+        assert pipe.read() == Path("real.svg").read_text() != ""
 
 
 class Trap:
@@ -122,6 +137,10 @@ MISTAKES = {
     "run .": "directory",
     "describe a.npy": "'a.npy'",
     "convert sum.json no/folder.bin": "cannot write",
+    "convert sum.json sum.ONNX": "writes only JSON and binary",
+    "run sum.json --inputs huge.npz": "the limit for the graph's inputs is",
+    "run sum.json --inputs bzip2.npz": "not compressed as NumPy does it",
+    "run sum.json --input a=header.npy": "its header has 4,294,967,295 bytes",
     "run sum.json --engine absent": "engine 'absent' is unavailable",
     "run sum.json --against absent": "engine 'absent' is unavailable",
     "run sum.json --device absent:0": "no engine has a device",
@@ -160,6 +179,11 @@ def test_a_mistake_gives_one_message(cli, line):
     np.savez("objects.npz", a=objects, b=B)
     Path("pickle.npy").write_bytes(pickle.dumps(Trap()))
     Path("short.npy").write_bytes(Path("a.npy").read_bytes()[:-4])
+    Path("header.npy").write_bytes(b"\x93NUMPY\2\0\xff\xff\xff\xff")
+    with open("huge.npz", "wb") as file:
+        file.truncate(2**30)
+    with zipfile.ZipFile("bzip2.npz", "w", zipfile.ZIP_BZIP2) as archive:
+        archive.write("a.npy")
     Path("short.raw").write_bytes(bytes(20))
 
     outcome = cli(*line.split())

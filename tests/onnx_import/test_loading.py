@@ -35,6 +35,8 @@ def test_files(tmp_path, is_external):
         ({"location": "../outside.bin"}, "outside the model's folder"),
         ({"location": "{root}/outside.bin"}, "outside the model's folder"),
         ({"location": "link.bin"}, "outside the model's folder"),
+        ({"location": "up/outside.bin"}, "outside the model's folder"),
+        ({"location": "loop.bin"}, "not a file"),
         ({"location": "missing.bin"}, "not a file"),
         ({"location": "w.bin", "offset": "8", "length": "48"}, "bytes 8 to 56 are outside"),
         ({"location": "w.bin", "length": "44"}, "cannot read tensor 'w'"),
@@ -47,6 +49,8 @@ def test_bad_external_data(tmp_path, entries, message):
     for path in (tmp_path / "outside.bin", folder / "w.bin"):
         path.write_bytes(weight.raw_data)
     (folder / "link.bin").symlink_to(tmp_path / "outside.bin")
+    (folder / "up").symlink_to(tmp_path)
+    (folder / "loop.bin").symlink_to("loop.bin")
     weight.ClearField("raw_data")
     weight.data_location = weight.EXTERNAL
     for key, value in entries.items():
@@ -56,6 +60,25 @@ def test_bad_external_data(tmp_path, entries, message):
         hg.onnx.load(folder / "m.onnx", {"batch": 1})
     with pytest.raises(hg.FormatError, match="given by its path"):
         hg.onnx.load(model, {"batch": 1})
+
+
+def test_a_linked_model_reaches_only_the_files_beside_its_target(tmp_path):
+    store, folder = tmp_path / "store", tmp_path / "model"
+    for path in (store / "other", folder):
+        path.mkdir(parents=True)
+    onnx.save(dense(), store / "m.onnx", save_as_external_data=True, location="w.bin", size_threshold=0)
+    for name in ("m.onnx", "w.bin"):
+        (folder / name).symlink_to(store / name)
+    assert hg.onnx.load(folder / "m.onnx", {"batch": 1}).nodes
+    (store / "w.bin").symlink_to((store / "w.bin").rename(store / "other" / "w.bin"))
+    with pytest.raises(hg.FormatError, match="outside the model's folder"):
+        hg.onnx.load(folder / "m.onnx", {"batch": 1})
+
+
+def test_large_weights_are_read_from_the_models_own_file(tmp_path):
+    text = "(float[2,40] x) => (float[2,3] y) { t = MatMul(x, w) u = MatMul(t, v) y = Add(u, b) }"
+    onnx.save(model_of(text, w=normal(40, 100), b=normal(3), v=normal(100, 3)), tmp_path / "m.onnx")
+    checked(tmp_path / "m.onnx", {"x": normal(2, 40)})
 
 
 def test_a_damaged_file_loads_or_raises_our_error(tmp_path):
@@ -112,13 +135,14 @@ def test_one_error_lists_all_that_is_unsupported():
         ("y = Add(x, i)", "Add 'y': input B is int64, but must be float32"),
         ("y = Gather(x, i)", "Gather 'y': an index is out of range"),
         ("y = Relu(z)", "'z' is read before any node makes it"),
+        ("y = Split<num_outputs=1099511627776>(x)", "but it names 1 results"),
         ("y = Relu(x, x)", "cannot take 2 inputs"),
         ("y = Concat(x, x)", "attribute 'axis' is missing"),
     ],
 )
 def test_invalid_nodes(body, message):
     with pytest.raises(hg.InvalidGraphError, match=message):
-        hg.onnx.load(model_of(f"(float[2,3] x) => (float[2,3] y) {{ {body} }}", i=[7]))
+        hg.onnx.load(model_of(f"(float[2,3] x) => (float[2,3] y) {{ {body} }}", 18, i=[7]))
 
 
 def test_the_backend_plans_for_each_shape_and_deciding_value():

@@ -20,8 +20,8 @@ def stack(parts: Sequence[Value], axis: int = 0) -> Value:
     return views.concat([views.reshape(part, shape) for part in parts], axis % len(shape))
 
 
-def _iteration(node: Context, body: GraphProto, inputs: Sequence[Value]) -> list[Value]:
-    made = node.inline(body, inputs)
+def _iteration(node: Context, body: GraphProto, inputs: Sequence[Value], turns: int) -> list[Value]:
+    made = node.inline(body, inputs, turns)
     if not all(made):
         raise NotSupportedError("its body has a node that is not supported")
     return [value for value in made if value]
@@ -29,17 +29,18 @@ def _iteration(node: Context, body: GraphProto, inputs: Sequence[Value]) -> list
 
 @converts("If")
 def branch(condition: Value, *, then_branch: GraphProto, else_branch: GraphProto, node: Context) -> list[Value | None]:
-    return node.inline(then_branch if condition.item() else else_branch, [])
+    return node.inline(then_branch if condition.item() else else_branch, [], 1)
 
 
 @converts("Loop")
 def loop(count: Value | None, condition: Value | None, *state: Value, body: GraphProto, node: Context) -> list[Value]:
     rows, goes_on = [], condition or known(True)
+    turns = count.item() if count and count.item() <= LONGEST_LOOP else 1  # or the condition ends it
     for turn in itertools.count():
         if (count and turn >= count.item()) or (condition and not goes_on.item()):
             break
         require(turn < LONGEST_LOOP, f"a loop of more than {LONGEST_LOOP} turns")
-        goes_on, *made = _iteration(node, body, [known(turn, np.int64), goes_on, *state])
+        goes_on, *made = _iteration(node, body, [known(turn, np.int64), goes_on, *state], turns)
         state, row = tuple(made[: len(state)]), made[len(state) :]
         rows.append(row)
     return [*state, *(stack([row[place] for row in rows]) for place in range(len(node.outputs) - len(state)))]
@@ -63,7 +64,7 @@ def scan(
     require((turns := scanned[0].shape[axes[0]]) <= LONGEST_LOOP, f"a loop of more than {LONGEST_LOOP} turns")
     for turn in range(turns):
         slices = [views.take(x, known(~turn if is_reversed else turn), axis) for x, axis, is_reversed in sources]
-        made = _iteration(node, body, [*state, *slices])
+        made = _iteration(node, body, [*state, *slices], turns)
         state, row = made[: len(state)], made[len(state) :]
         rows.append(row)
     zeros = [0] * (len(body.output) - len(state))

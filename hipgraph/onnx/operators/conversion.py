@@ -8,6 +8,7 @@ import numpy as np
 
 from hipgraph.errors import InvalidGraphError
 from hipgraph.graph.data_type import STANDARD_TYPES, DataType
+from hipgraph.onnx.limits import computed
 from hipgraph.onnx.operators.registry import Context, converts, one_of, require
 from hipgraph.onnx.types import Array, DType, data_type_of, dtype_of
 from hipgraph.onnx.values import Value, cast, known, pointwise, select
@@ -40,7 +41,7 @@ def constant_of_shape(shape: Value, *, value: Array | None = None) -> Value:
 
 @converts("EyeLike")
 def eye_like(x: Value, *, k: int, dtype: int | None = None) -> Value:
-    rows, columns = x.shape
+    rows, columns = computed(x.shape)
     return known(np.eye(rows, columns, k, x.dtype if dtype is None else dtype_of(dtype)))
 
 
@@ -48,10 +49,11 @@ def eye_like(x: Value, *, k: int, dtype: int | None = None) -> Value:
 def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     first, last, step = start.item(), limit.item(), delta.item()
     if start.dtype.kind == "i":
+        computed([(last - first) // step])
         return known(np.arange(first, last, step), start.dtype)
     real = np.dtype(np.float64 if start.dtype == np.float64 else np.float32).type
     one_of("stash_type", stash_type if start.dtype.itemsize == 2 else 1, 1)
-    count = math.ceil((real(last) - real(first)) / real(step))
+    (count,) = computed([math.ceil((real(last) - real(first)) / real(step))])
     return known(real(first) + np.arange(count, dtype=real) * real(step), start.dtype)
 
 

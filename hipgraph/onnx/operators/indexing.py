@@ -9,7 +9,7 @@ from hipgraph.errors import InvalidGraphError
 from hipgraph.onnx import views
 from hipgraph.onnx.operators.registry import converts, one_of, require
 from hipgraph.onnx.types import Array, Dims
-from hipgraph.onnx.values import Value, call, cast, known, pointwise, select
+from hipgraph.onnx.values import Value, call, cast, known, numbered, pointwise, select
 from hipgraph.onnx.views import axis_of
 
 _LONGEST_CHAIN = 32  # of updates to one element, each of which takes a pass
@@ -17,7 +17,7 @@ _LONGEST_CHAIN = 32  # of updates to one element, each of which takes a pass
 
 def positions(shape: Dims, axis: int) -> Value:
     """0, 1, ... along one axis of `shape`."""
-    return views.along(known(np.arange(shape[axis], dtype=np.int64)), axis, len(shape))
+    return views.along(known(numbered(shape[axis])), axis, len(shape))
 
 
 @converts("Gather")
@@ -48,7 +48,7 @@ def scatter_nd(x: Value, index: Value, updates: Value, *, reduction: str = "none
     depth, places = index.shape[-1], np.moveaxis(index.constant(), -1, 0)
     if updates.shape != index.shape[:-1] + x.shape[depth:]:
         raise InvalidGraphError(f"updates {list(updates.shape)} do not fit indices {list(index.shape)}")
-    rows = np.broadcast_to(_numbered(x.shape[:depth])[tuple(places)], index.shape[:-1])
+    rows = np.broadcast_to(numbered(*x.shape[:depth])[tuple(places)], index.shape[:-1])
     return views.reshape(
         _scatter(views.matrix(x, depth), rows, views.matrix(updates, index.rank - 1), reduction), x.shape
     )
@@ -58,14 +58,10 @@ def scatter_nd(x: Value, index: Value, updates: Value, *, reduction: str = "none
 def scatter_elements(x: Value, index: Value, updates: Value, *, axis: int, reduction: str = "none") -> Value:
     if updates.shape != index.shape:
         raise InvalidGraphError(f"updates {list(updates.shape)} do not fit indices {list(index.shape)}")
-    places = list(np.indices(index.shape, sparse=True))
-    places[axis_of(x, axis)] = index.constant()
+    given, places = index.constant(), list(np.indices(index.shape, sparse=True))
+    places[axis_of(x, axis)] = given
     column, new = views.matrix(x, x.rank), views.matrix(updates, updates.rank)
-    return views.reshape(_scatter(column, _numbered(x.shape)[tuple(places)], new, reduction), x.shape)
-
-
-def _numbered(shape: Dims) -> Array:
-    return np.arange(math.prod(shape)).reshape(shape)
+    return views.reshape(_scatter(column, numbered(*x.shape)[tuple(places)], new, reduction), x.shape)
 
 
 def _scatter(x: Value, rows: Array, updates: Value, reduction: str) -> Value:

@@ -10,7 +10,7 @@ from hipgraph.errors import InvalidGraphError
 from hipgraph.onnx import views
 from hipgraph.onnx.operators.reductions import reduced
 from hipgraph.onnx.operators.registry import Context, converts
-from hipgraph.onnx.values import Value, call, cast, known, select, widened
+from hipgraph.onnx.values import Value, call, cast, filled, known, select, widened
 
 Labelled = tuple[Value, str]  # a letter for each axis
 
@@ -25,7 +25,7 @@ def product(a: Value, b: Value, dtype: Any) -> Value:
         raise InvalidGraphError(f"shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied")
     shape = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) + a.shape[-2:-1] + b.shape[1:][-1:]
     if not (a.size and b.size):
-        return known(np.zeros(shape, dtype))
+        return filled(shape, 0, dtype)
     # The builder would match the ranks with a node, and folding that node would copy a weight.
     left, right = (views.raised(x, max(left.rank, right.rank)) for x in (left, right))
     return call("matmul", left, right, shape=shape, dtype=dtype)

@@ -16,7 +16,7 @@ from hipgraph.onnx.operators.reductions import reduced
 from hipgraph.onnx.operators.registry import Context, converts
 from hipgraph.onnx.operators.windows import conv
 from hipgraph.onnx.types import data_type_of, dtype_of
-from hipgraph.onnx.values import Value, call, cast, known, pointwise, select, symbolic, widened
+from hipgraph.onnx.values import Value, call, cast, known, numbered, pointwise, select, symbolic, widened
 from hipgraph.onnx.views import axis_of
 
 
@@ -35,7 +35,7 @@ def _spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value
         return views.reshape(parameter, ())
     axis = axis_of(x, axis)
     if block_size:
-        return views.take(parameter, known(np.arange(x.shape[axis]) // block_size), axis)
+        return views.take(parameter, known(numbered(x.shape[axis]) // block_size), axis)
     if parameter.rank == 1 and parameter.size != x.shape[axis]:
         raise InvalidGraphError(f"{parameter.size} scales or zero points do not fit axis {axis} of {list(x.shape)}")
     return views.along(parameter, axis, x.rank) if parameter.rank == 1 else parameter

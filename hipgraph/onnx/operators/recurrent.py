@@ -3,14 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from hipgraph.errors import InvalidGraphError
 from hipgraph.onnx import views
 from hipgraph.onnx.operators.control import LONGEST_LOOP, stack
 from hipgraph.onnx.operators.products import matmul
 from hipgraph.onnx.operators.registry import converts, one_of, require
-from hipgraph.onnx.values import Value, cast, known, pointwise, select, widened
+from hipgraph.onnx.values import Value, cast, filled, known, pointwise, select, widened
 
 _DIRECTIONS = {"forward": (1,), "reverse": (-1,), "bidirectional": (1, -1)}
 Names = Sequence[str] | None
@@ -29,6 +27,8 @@ class _Cell:
     clip: float | None
 
     def gates(self, x: Value) -> list[Value]:
+        if x.shape[-1] > 4 * self.size:
+            raise InvalidGraphError(f"{x.shape[-1]} columns are too many for a hidden_size of {self.size}")
         return [views.cut(x, {x.rank - 1: slice(at, at + self.size)}) for at in range(0, x.shape[-1], self.size)]
 
     def recur(self, h: Value) -> Value:
@@ -64,8 +64,8 @@ class _Layer:
         turns, batch, _ = source.shape
         require(turns <= LONGEST_LOOP, f"a sequence of more than {LONGEST_LOOP} steps")
         lengths = None if not lengths or (lengths.is_known and (lengths.constant() == turns).all()) else lengths
-        zeros = known(np.zeros((len(ways), batch, size), source.dtype))
-        biases = views.reshape(b or known(np.zeros((len(ways), 2 * w.shape[1]), x.dtype)), (len(ways), 2, -1))
+        zeros = filled((len(ways), batch, size), 0, source.dtype)
+        biases = views.reshape(b or filled((len(ways), 2 * w.shape[1]), 0, x.dtype), (len(ways), 2, -1))
         for place, way in enumerate(ways):
             own_bias, bias = (_entry(_entry(biases, place), half) for half in (0, 1))
             cell = _Cell(place, size, views.swapped(_entry(r, place)), bias, names[place * count :], self.clip)

@@ -10,7 +10,7 @@ from hipgraph.onnx import views
 from hipgraph.onnx.operators.indexing import positions
 from hipgraph.onnx.operators.registry import Context, converts
 from hipgraph.onnx.types import Dims
-from hipgraph.onnx.values import Value, call, cast, known, pointwise, select, widened
+from hipgraph.onnx.values import Value, call, cast, filled, pointwise, select, widened
 from hipgraph.onnx.views import Integers, axes_of, axis_of
 
 
@@ -18,7 +18,7 @@ def reduced(mode: str, x: Value, axes: Dims) -> Value:
     """The axes stay, with size 1, and so does the type."""
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
     if not x.size:
-        return known(np.full(shape, _of_nothing(mode, x), x.dtype))
+        return filled(shape, _of_nothing(mode, x), x.dtype)
     if not axes:
         return pointwise("abs", x) if mode.startswith("norm") else x
     if x.data_type.is_float or mode not in ("avg", "norm2"):

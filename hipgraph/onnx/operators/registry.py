@@ -23,7 +23,7 @@ class Context:
     graph: Graph
     version: int  # of the op
     outputs: Sequence[bool]  # whether each is wanted
-    inline: Callable[[GraphProto, Sequence[Value | None]], list[Value | None]]
+    inline: Callable[[GraphProto, Sequence[Value | None], int], list[Value | None]]  # the int counts the turns
 
     def wants(self, place: int) -> bool:
         return any(self.outputs[place : place + 1])

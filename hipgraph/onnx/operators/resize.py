@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from hipgraph.errors import InvalidGraphError
+from hipgraph.onnx import limits
 from hipgraph.onnx.operators.registry import Context, converts, one_of, require
 from hipgraph.onnx.values import Value, call
 from hipgraph.onnx.views import axes_of, ints
@@ -78,4 +79,5 @@ def _resized(x: Value, dim: Sequence[int], mode: str, **settings: Any) -> Value:
     one_of("mode", mode, "nearest", "linear", "cubic")
     require(mode == "nearest" or x.data_type.is_float, f"mode={mode!r} on integers, whose rounding ONNX leaves open,")
     require(min(dim) > 0, "an empty result")
+    limits.computed([max(*dim, *x.shape)])  # each axis that is resized has a table
     return call("resize", x, dim, mode, **settings)

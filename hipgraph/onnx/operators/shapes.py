@@ -8,7 +8,7 @@ import numpy as np
 from hipgraph.errors import InvalidGraphError
 from hipgraph.onnx import views
 from hipgraph.onnx.operators.registry import Context, converts, one_of
-from hipgraph.onnx.values import Value, call, known, select
+from hipgraph.onnx.values import Value, call, filled, known, select
 from hipgraph.onnx.views import Integers, axes_of, axis_of, ints
 
 
@@ -72,6 +72,8 @@ def split_into(
 ) -> list[Value]:
     axis = axis_of(x, axis)
     size, count = x.shape[axis], num_outputs or len(node.outputs)
+    if count > len(node.outputs):
+        raise InvalidGraphError(f"num_outputs is {count}, but it names {len(node.outputs)} results")
     if split is None:
         edges = [min(place * -(-size // count), size) for place in range(count + 1)]
     else:
@@ -106,7 +108,7 @@ def pad(x: Value, pads: Integers, value: Value | float | None = None, axes: Valu
     if mode != "constant" or value is None or (isinstance(value, Value) and not value.size):
         return call("pad", x, before, after, mode)
     if isinstance(value, Value) and not value.is_known:
-        inside = known(np.pad(np.ones(x.shape, bool), widths.clip(0).T))
+        inside = call("pad", filled(x.shape, True, bool), before, after)
         return select(inside, call("pad", x, before, after), views.reshape(value, ()))
     return call("pad", x, before, after, mode, value.item() if isinstance(value, Value) else value)
 

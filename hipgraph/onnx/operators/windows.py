@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from hipgraph.errors import InvalidGraphError
-from hipgraph.onnx import views
+from hipgraph.onnx import limits, views
 from hipgraph.onnx.operators.reductions import reduced
 from hipgraph.onnx.operators.registry import Context, converts, one_of, require
 from hipgraph.onnx.types import Array, Dims
-from hipgraph.onnx.values import Value, call, cast, known, pointwise, results, widened
+from hipgraph.onnx.values import Value, call, cast, filled, known, numbered, pointwise, results, widened
 
 Ints = Sequence[int] | None
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
@@ -70,7 +70,8 @@ class Window:
         """For the windows that hipgraph's pools lack: one axis at a time, as a gather and a reduction."""
         x = self.padded(x, fill)
         for axis, (span, stride, dilation) in enumerate(zip(self.span, self.stride, self.dilation, strict=True), 2):
-            cells = np.arange(0, x.shape[axis] - span + 1, stride)[:, None] + np.arange(0, span, dilation)
+            count, size = limits.computed(((x.shape[axis] - span) // stride + 1, self.size[axis - 2]))
+            cells = numbered(count, 1) * stride + numbered(size) * dilation
             y = reduced(mode, views.take(x, known(cells, np.int32), axis), (axis + 1,))
             x = views.reshape(y, (*x.shape[:axis], len(cells), *x.shape[axis + 1 :]))
         return x
@@ -149,8 +150,8 @@ def max_pool(
         return [y]
     place, plane = cast(index[0], np.int64), x.shape[2:]
     if one_of("storage_order", storage_order, 0, 1):
-        place = views.take(known(np.arange(math.prod(plane)).reshape(plane, order="F").ravel()), place, 0)
-    starts = np.arange(0, x.size, math.prod(plane)).reshape(x.shape[:2] + (1,) * len(plane))
+        place = views.take(known(numbered(*plane[::-1]).T.ravel()), place, 0)
+    starts = numbered(*x.shape[:2], *[1] * len(plane)) * math.prod(plane)
     counted = place + known(starts)
     if not storage_order:
         counted.derived |= {"in_plane": index[0], "pooled": x}
@@ -204,7 +205,7 @@ def average_pool(
         x, count_include_pad = given.padded(x), 0
         window = replace(given, pre=0 * given.pre, post=(window.post - given.post).clip(0))
     if is_dilated:
-        counts = window.reduce("add", known(np.ones((1, 1, *x.shape[2:]), np.float32)))
+        counts = window.reduce("add", filled((1, 1, *x.shape[2:]), 1, np.float32))
         return cast(window.reduce("add", widened(x)) / counts, x.dtype)
     return call("avg_pool", x, window.size, window.stride, count_include_pad=bool(count_include_pad), **window.padding)
 
