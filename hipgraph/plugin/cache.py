@@ -54,10 +54,14 @@ def _write(path: Path, entry: bytes) -> None:
             os.unlink(other)
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> dict[T, R]:
     """`function` of each distinct item, on as many threads as there are cores."""
     distinct = list(dict.fromkeys(items))
-    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count())
+    pool = ThreadPoolExecutor(usable_cores())
     try:
         return dict(zip(distinct, pool.map(function, distinct), strict=True))
     finally:

@@ -11,7 +11,8 @@ from hipgraph.runtime.partition import Part
 
 def check_arrays_fit(graph: GraphView, device: Device) -> None:
     """It needs no kernels, so it can come first."""
-    _check(device, _caller_bytes(graph), _caller_tensors(graph))
+    if not _all_fit(tensors := _caller_tensors(graph), device):
+        _check(device, _caller_bytes(graph), tensors)
 
 
 def check_parts_fit(graph: GraphView, parts: Sequence[Part]) -> None:
@@ -25,10 +26,17 @@ def check_parts_fit(graph: GraphView, parts: Sequence[Part]) -> None:
     callers = {*graph.inputs, *graph.outputs}
     for device, steps in uses.items():
         tensors = dict.fromkeys(tensor for step in steps for tensor in step)
+        if _all_fit(tensors, device):
+            continue
         constants = sum(tensor.nbytes for tensor in tensors if tensor.data is not None)
         peak = _peak([[t for t in step if t.data is None and t not in callers] for step in steps])
         # On another device, copies of the caller's arrays may share the room of intermediates.
         _check(device, constants + peak + (_caller_bytes(graph) if uses.keys() == {HOST} else 0), tensors)
+
+
+def _all_fit(tensors: Iterable[TensorInfo], device: Device) -> bool:
+    """Even side by side, as for nearly every graph."""
+    return sum(tensor.nbytes for tensor in tensors) <= device.memory_bytes
 
 
 def _caller_tensors(graph: GraphView) -> list[TensorInfo]:

@@ -5,12 +5,15 @@ Its memory pool would otherwise hand their bytes out again as soon as the caller
 
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import cache
 from queue import SimpleQueue
+from typing import Any
 
-from hipgraph.plugin import Device, Stream
+from hipgraph.plugin import HOST, Device, Stream
+from hipgraph.runtime.binding import Bound
+from hipgraph.runtime.routing import Route
 
 Fences = dict[Hashable, Callable[[], object]]  # the latest of each timeline
 SHARE = 16  # a call waits for its stream once more than one part in so many of a device's memory is held
@@ -30,6 +33,21 @@ class Hold:
             self._fences[self._device.timeline(stream)] = fence
             if self._keeper.nbytes > self._device.memory_bytes / SHARE:  # a caller far ahead would fill the device
                 fence()
+
+
+def hold_for(route: Route, values: Sequence[Any], arrays: Sequence[Bound], stream: Stream) -> Hold | None:
+    """Needed unless every device array is of one library, and the call is on that library's current stream."""
+    if route.leader is None:
+        return None
+    kind, leader = arrays[route.leader][:2]
+    if stream is None or stream == kind.current_stream(leader):
+        for bound, value in zip(arrays, values, strict=True):
+            if (bound.kind is not kind or bound.array is not value) and bound.form[0] != HOST.id:
+                break
+        else:
+            return None
+    anchors = [bound.kind.anchor(bound.array) for bound in arrays]
+    return Hold(route.schedule.device, anchors, sum(tensor.nbytes for tensor in route.tensors))
 
 
 class _Keeper:

@@ -15,7 +15,7 @@ from hipgraph.runtime.arrays import NUMPY, bad_argument, describe, in_kind_of
 from hipgraph.runtime.binding import Bound, bind_array, is_dense
 from hipgraph.runtime.discovery import describe_failure
 from hipgraph.runtime.explain import explain, picture
-from hipgraph.runtime.holding import Hold
+from hipgraph.runtime.holding import Hold, hold_for
 from hipgraph.runtime.keys import Directory, Results
 from hipgraph.runtime.overlap import check_disjoint
 from hipgraph.runtime.routing import Overrides, Route, Router
@@ -103,7 +103,7 @@ class Plan:
         """A call whose inputs are already in order and bound. It is for the core's own use."""
         route = self._router.route(arrays, overrides)
         kind, like = (NUMPY, None) if self._model is None else arrays[self._model][:2]
-        hold, results = _hold(route, values, arrays, handle), []
+        hold, results = hold_for(route, values, arrays, handle), []
         for tensor in route.tensors[len(values) :]:
             try:
                 results.append(kind.empty(tensor, like, handle))
@@ -139,7 +139,7 @@ class Plan:
         """Checks the arguments of `execute` once. The callable reads the arrays' contents on each call."""
         checked = self._checked(arrays, workspace, stream, overrides)
         call = partial(self._launch, *checked)
-        # A call has only their addresses.
+        # The launch has only their addresses.
         call.keeps_alive = stream, [bound.kind.anchor(bound.array) for bound in checked[1]]  # type: ignore[attr-defined]
         return call
 
@@ -156,14 +156,13 @@ class Plan:
         first_output = len(self._inputs.tensors)
         check_disjoint(route.tensors, bound, first_output)
         for slot in range(first_output, len(bound)):
-            kind, array, form, _, _ = bound[slot]
-            if array is not values[slot] and form[0] != HOST.id and dlpack.is_read_only(values[slot], kind, handle):
+            if bound[slot].array is not values[slot] and dlpack.is_read_only(values[slot], bound[slot].kind, handle):
                 raise bad_argument(f"tensor {route.tensors[slot]} is an output, but the array is read-only")
         operands = self._operands(route, bound)
         scratch = None if workspace is None else self._workspace(workspace, route, bound, handle)
         if scratch:
             values, bound = [*values, workspace], [*bound, scratch]
-        return route, bound, *operands, handle, scratch, _hold(route, values, bound, handle)
+        return route, bound, *operands, handle, scratch, hold_for(route, values, bound, handle)
 
     def _stream(self, stream: object) -> Stream:
         devices = (self.device, *self._variants.assignment.devices.values())
@@ -177,7 +176,10 @@ class Plan:
         if device != self.device.id:
             raise bad_argument(f"the workspace is on device {device}, but the plan runs on {self.device.id}")
         nbytes = 0 if 0 in tensor.dim else tensor.nbytes
-        if nbytes and not (is_dense(tensor.shape) and bound.form[4] and bound.address % VECTOR_ALIGNMENT == 0):
+        is_writable = bound.form[4] and (
+            bound.array is workspace or not dlpack.is_read_only(workspace, bound.kind, stream)
+        )
+        if nbytes and not (is_dense(tensor.shape) and is_writable and bound.address % VECTOR_ALIGNMENT == 0):
             raise bad_argument(f"the workspace must be writable, dense and aligned to {VECTOR_ALIGNMENT} bytes")
         suffices = route.schedule.device is self.device and nbytes >= route.schedule.workspace_size
         if not suffices and nbytes < self.workspace_size:
@@ -214,18 +216,3 @@ class Plan:
             self._captured.add(schedule)
         if hold:
             hold.extend(stream)
-
-
-def _hold(route: Route, values: Sequence[Any], arrays: Sequence[Bound], stream: Stream) -> Hold | None:
-    """Needed unless every device array is of one library, and the call is on that library's current stream."""
-    if route.leader is None:
-        return None
-    kind, leader = arrays[route.leader][:2]
-    if stream is None or stream == kind.current_stream(leader):
-        for bound, value in zip(arrays, values, strict=True):
-            if (bound.kind is not kind or bound.array is not value) and bound.form[0] != HOST.id:
-                break
-        else:
-            return None
-    anchors = [bound.kind.anchor(bound.array) for bound in arrays]
-    return Hold(route.schedule.device, anchors, sum(tensor.nbytes for tensor in route.tensors))

@@ -31,6 +31,7 @@ TRAITS = {
     "max_work_group_size": 1024,
     "max_work_item_sizes": [96, 96, 96],
     "max_mem_alloc_size": 2**27,
+    "global_mem_size": 2**34,
     "local_mem_size": 2**14,
     "global_mem_cache_size": 2**20,
 }

@@ -8,6 +8,7 @@ from typing import Any
 from weakref import WeakSet
 
 from hipgraph.errors import ExecutionError
+from hipgraph.plugin.cache import usable_cores
 
 _OPENED_BY = os.getpid()
 live: WeakSet[Any] = WeakSet()  # the owners of queues and buffers
@@ -26,10 +27,6 @@ def check_process() -> None:
     """OpenCL runtimes hang or crash in a forked child, even with a new context."""
     if os.getpid() != _OPENED_BY:
         raise ExecutionError("OpenCL was opened before this process forked; use the 'spawn' start method")
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @contextmanager

@@ -17,9 +17,9 @@ from hipgraph import compiler
 from hipgraph.compiler import Kernel
 from hipgraph.compiler.ir import Stage
 from hipgraph.plugin import HOST, Arguments, DataType, Launcher, Memory, Runner, Step, Stream, TensorInfo, raw_bytes
+from hipgraph.plugin.cache import usable_cores
 from hipgraph.plugin.device import address_of
 from hipgraph_opencl.launcher import Resizer
-from hipgraph_opencl.process import usable_cores
 from hipgraph_opencl.queues import Queue
 
 MOST_FUNCTIONS = 64  # in one program, whose time to compile grows faster than its length
