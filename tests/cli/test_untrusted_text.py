@@ -95,7 +95,7 @@ def test_names_are_no_part_of_an_opencl_kernel(engine, monkeypatch):
         raise Seen(key)
 
     def source(name):
-        with pytest.raises(Seen, match="kernel void") as caught:
+        with pytest.raises(Seen, match=r"void \w+\(") as caught:
             named_graph(name).build(engine, "cpu")
         return caught.value.args
 
