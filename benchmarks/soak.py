@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import importlib
 import os
 import sys
 import time
@@ -141,14 +142,17 @@ def soak(title: str, work: Callable[[int], None], count: int, place: Place) -> U
 
 
 def place_for(engine: str, device: str | None) -> Place:
-    found = layers(whole(0, WIDTH, WIDTH), BATCH).build(engine, device).device
+    wish = importlib.import_module("pyopencl").create_some_context(False) if device == "context" else device
+    found = layers(whole(0, WIDTH, WIDTH), BATCH).build(engine, wish).device
     return {"cpu": Place, "opencl": OnOpencl}.get(found.id.partition(":")[0], OnCupy)(found)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engine", required=True)
-    parser.add_argument("--device")
+    parser.add_argument(
+        "--device", help="an id, or `context` for a new OpenCL context, which has buffers even on a CPU"
+    )
     parser.add_argument("--executions", type=int, default=100_000)
     parser.add_argument("--builds", type=int, default=2_000)
     parser.add_argument("--shapes", type=int, default=4, help="how many different sets of kernels the builds need")
