@@ -1,5 +1,6 @@
 """Views and gather. Each is only an index map, so fusion usually makes it vanish."""
 
+import math
 from collections.abc import Sequence
 
 from hipgraph import ops
@@ -10,9 +11,11 @@ from hipgraph.compiler.lowering.context import Lowering, axes, checked_index, lo
 
 @lowers(ops.Reshape)
 def reshape(at: Lowering, op: ops.Reshape) -> None:
+    """The axes take the order that they have in memory, since later results inherit it."""
     position = axes("a", at.dims("y"))
     source = _same_element(position, at.dims("y"), at.dims("x"))
-    view(at, position, source, range(len(position)))
+    steps = [ir.step_along(at.buffer("x").offset(source), axis) or math.inf for axis in position]
+    view(at, position, source, sorted(range(len(position)), key=lambda axis: -steps[axis]))
 
 
 def view(at: Lowering, position: list[Expr], source: list[Expr], order: Sequence[int]) -> None:
