@@ -13,13 +13,16 @@ from hipgraph.compiler.passes.chain import Chain
 from hipgraph.compiler.passes.compensate import compensate
 from hipgraph.compiler.passes.contraction import Contraction
 from hipgraph.compiler.passes.dots import pack_dots
+from hipgraph.compiler.passes.feed import feed_windows
 from hipgraph.compiler.passes.flatten import flatten
 from hipgraph.compiler.passes.fold import fold_constants
 from hipgraph.compiler.passes.inline import inline_maps
 from hipgraph.compiler.passes.join import join_stages
+from hipgraph.compiler.passes.pair import pair_products
 from hipgraph.compiler.passes.prune import prune
 from hipgraph.compiler.passes.split import split_reductions
-from hipgraph.compiler.target import Target
+from hipgraph.compiler.passes.turn import turn_about
+from hipgraph.compiler.target import Target, WeightLayout
 from hipgraph.plugin import GraphView
 from hipgraph.plugin.cache import cached, in_parallel
 
@@ -30,6 +33,7 @@ __all__ = [
     "Dialect",
     "Kernel",
     "Target",
+    "WeightLayout",
     "c_kernel",
     "cached",
     "fused_stages",
@@ -42,9 +46,11 @@ ATTRIBUTE_TYPES = frozenset(RULES)
 
 def fused_stages(part: GraphView, target: Target) -> list[Stage]:
     """The part as one stage for each kernel, in order."""
-    stages = fold_constants(prune(lower(part, target)))
+    stages = fold_constants(prune(lower(part, target)), target)
     stages = split_reductions(inline_maps(stages), target)
-    return [pack_dots(flatten(compensate(stage, target)), target) for stage in prune(join_stages(stages))]
+    stages = pair_products(feed_windows(prune(join_stages(stages)), target), target)
+    stages = turn_about(prune(stages), target)
+    return [pack_dots(flatten(compensate(stage, target)), target) for stage in stages]
 
 
 def c_kernel(stage: Stage, target: Target, dialect: Dialect) -> Kernel:

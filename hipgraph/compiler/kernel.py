@@ -55,7 +55,7 @@ def _value(param: Expr, arguments: Arguments) -> Scalar:
 def kernel_name(stage: Stage) -> str:
     """Named after the op that shapes its loops."""
     methods = Counter(node.op.method for node in stage.nodes)
-    minor = ("pointwise", "reshape", "transpose", "quantize", "dequantize")
+    minor = ("pointwise", "reshape", "transpose", "slice", "pad", "concat", "quantize", "dequantize")
     return "hg_" + min(methods, key=lambda method: minor.index(method) if method in minor else -1)
 
 
@@ -74,7 +74,7 @@ def form_of(stage: Stage) -> Hashable:
         )
 
     return (
-        (kernel_name(stage), stage.outer, stage.inner, stage.is_contraction),
+        (kernel_name(stage), stage.outer, stage.inner, stage.is_contraction, stage.window is None, stage.is_backward),
         tuple((b.data_type, b.dims, b.strides, b.tensor.shape, b.tensor.alignment) for b in buffers),
         tuple((expr.op, expr.type, label(expr), *map(numbers.get, expr.args)) for expr in numbers),
         tuple((buffers[store.buffer], store.writes, *map(numbers.get, store.exprs)) for store in stage.stores),

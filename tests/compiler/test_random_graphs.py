@@ -26,7 +26,7 @@ def first_seed(request):
     else:
         dialects, is_gpu = need_module("hipgraph_opencl.dialect"), request.param == "gpu"
         target, dialect = (
-            compiler.Target(is_gpu, 16, 16 if is_gpu else 32, has_byte_dot=True),
+            compiler.Target(is_gpu, 16, 16 if is_gpu else 32, has_byte_dot=True, cache_bytes=256 * is_gpu),
             dialects.GPU if is_gpu else dialects.CPU,
         )
         evaluator = Evaluator(target, partial(compiler.c_kernel, target=target, dialect=dialect))

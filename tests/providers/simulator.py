@@ -22,7 +22,7 @@ from hipgraph.testing.cases import ALL
 from hipgraph.testing.guard import run
 
 # The interpreter has no bfloat16, so it takes the float32 products that AMD's hardware gets.
-HARDWARE = Gpu(cores=132, architecture="gfx942", shared_bytes=232448, warp_size=32, max_threads=256)
+HARDWARE = Gpu(cores=132, architecture="gfx942", shared_bytes=232448, warp_size=32, max_threads=256, cache_bytes=2**12)
 
 
 class Interpreter(Launcher):

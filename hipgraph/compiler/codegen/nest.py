@@ -94,7 +94,7 @@ class _Nest:
 
     def _group(self, groups: Expr) -> Expr:
         group = ir.var("group", groups)
-        self.out.bind(group, f"(({INDEX}){self.dialect.group_id})")
+        self.out.bind_group(group, groups, self.stage.is_backward)
         return group
 
     def _tile(self, blocks: Sequence[Expr], is_active: Expr) -> Stage:

@@ -103,6 +103,10 @@ class Writer:
             self._names[variable] = text
             self.largest_index = max(self.largest_index, variable.hi + 1)
 
+    def bind_group(self, group: Expr, groups: Expr, is_backward: bool) -> None:
+        number = f"(({INDEX}){self.dialect.group_id})"
+        self.bind(group, f"({self.value(groups - 1)} - {number})" if is_backward else number)
+
     def can_compute(self, expr: Expr, given: Expr | None = None) -> bool:
         """Whether every loop that `expr` depends on is open, but for that of `given`."""
         return all(variable in self._names or variable is self.lane or variable is given for variable in expr.vars)
@@ -340,11 +344,15 @@ class Writer:
         return name, move
 
     def _load_run(self, load: Expr, start: Expr) -> str:
+        return self._variable(load, self._widened(self._load_stored(load, start), load.attr.data_type))
+
+    def _load_stored(self, load: Expr, start: Expr) -> str:
+        """The lane's element in the type that memory has."""
         name, move = self._words(load.attr, start, load.args[0], "const ")
         if load.args[0] is not ir.TRUE:
             self.line(f"LANES({self.width}) {name}.e[l] = 0;")
         move("{word} = {memory};")
-        return self._variable(load, self._widened(f"{name}.e[l]", load.attr.data_type))
+        return f"{name}.e[l]"
 
     def _store_run(self, store: Store, start: Expr) -> None:
         name, move = self._words(store.buffer, start, store.mask, "")

@@ -49,7 +49,7 @@ from hipgraph.compiler.ir.reducer import (
     State,
     picks,
 )
-from hipgraph.compiler.ir.stage import Buffer, Stage, Store, Writes, loops, points
+from hipgraph.compiler.ir.stage import Buffer, Stage, Store, Window, Writes, loops, points
 
 __all__ = [
     "COMPENSATED_SUM",
@@ -76,6 +76,7 @@ __all__ = [
     "State",
     "Store",
     "Type",
+    "Window",
     "Writes",
     "alignment",
     "apply",

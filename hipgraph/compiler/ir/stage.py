@@ -4,13 +4,15 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from hipgraph.compiler.ir.algebra import substitute
-from hipgraph.compiler.ir.expr import FALSE, TRUE, Expr, Type, const, node, postorder
+from hipgraph.compiler.ir.expr import FALSE, MOST_REMEMBERED, TRUE, Expr, Type, const, node, postorder, remembered, var
+from hipgraph.compiler.ir.reducer import picks
 from hipgraph.plugin import DataType, NodeInfo, TensorInfo, layout
 
 
@@ -26,8 +28,8 @@ class Buffer:
     @classmethod
     def temporary(cls, dims: Sequence[Expr], data_type: DataType, order: Sequence[int] | None = None) -> "Buffer":
         """Dense at its largest dims, with the axes in `order`."""
-        shape = layout.packed([dim.hi for dim in dims], order)
-        return cls(tuple(dims), tuple(map(const, shape.stride)), TensorInfo(*shape, data_type))
+        shape, strides = _dense(tuple([dim.hi for dim in dims]), None if order is None else tuple(order))
+        return cls(tuple(dims), strides, TensorInfo(*shape, data_type))
 
     @property
     def data_type(self) -> DataType:
@@ -50,7 +52,7 @@ class Buffer:
 
     @property
     def order(self) -> tuple[int, ...]:
-        return layout.axis_order(self.tensor.stride)
+        return _axis_order(self.tensor.stride)
 
     def load(self, position: Iterable[Expr], mask: Expr = TRUE) -> Expr:
         type = Type.of(self.data_type)
@@ -58,9 +60,24 @@ class Buffer:
 
     def offset(self, position: Sequence[Expr]) -> Expr:
         """In elements, from the lowest address."""
-        steps = (p * stride for p, stride in zip(position, self.strides, strict=True))
-        origin = ((dim - 1) * -s for dim, s in zip(self.dims, self.tensor.stride, strict=True) if s < 0)
-        return sum((*steps, *origin), const(0))
+        origin = [(dim - 1) * -s for dim, s in zip(self.dims, self.tensor.stride, strict=True) if s < 0]
+        return sum(origin, _dot(*position, *self.strides))
+
+
+_axis_order = lru_cache(MOST_REMEMBERED)(layout.axis_order)
+
+
+@lru_cache(MOST_REMEMBERED)
+def _dense(dim: tuple[int, ...], order: tuple[int, ...] | None) -> tuple[layout.Shape, tuple[Expr, ...]]:
+    shape = layout.packed(dim, order)
+    return shape, tuple(map(const, shape.stride))
+
+
+@remembered
+def _dot(*vectors: Expr) -> Expr:
+    """Of the first half with the second."""
+    rank = len(vectors) // 2
+    return sum((a * b for a, b in zip(vectors[:rank], vectors[rank:], strict=True)), const(0))
 
 
 class Writes(Enum):
@@ -85,6 +102,21 @@ class Store(NamedTuple):
         return frozenset().union(*(expr.vars for expr in self.exprs))
 
 
+class Window(NamedTuple):
+    """The vars of a contraction that is a 2-D convolution: its left side moves only with pixel * stride + tap."""
+
+    image: Expr
+    pixel: tuple[Expr, ...]
+    group: Expr
+    filter: Expr  # in the group, as is the channel
+    taps: tuple[Expr, ...]
+    channel: Expr
+    stride: tuple[int, ...]
+    data_type: DataType  # of both sides
+    weights: Buffer | None = None  # a copy of the right side, in the layout that the target asked for
+    source: Expr | None = None  # if the left side is itself a sum of products: the var that it sums over
+
+
 @dataclass(frozen=True, eq=False)
 class Stage:
     """For each point of `outer`: the reductions, then each store at every point of the `inner` vars it uses."""
@@ -94,6 +126,8 @@ class Stage:
     stores: tuple[Store, ...]
     nodes: tuple[NodeInfo, ...]
     is_contraction: bool = False  # it is a sum of products, or attention's chain of two
+    window: Window | None = None  # if it is for the provider's own window kernel, which needs its vars kept
+    is_backward: bool = False  # its groups should start from the last
 
     @property
     def roots(self) -> list[Expr]:
@@ -117,12 +151,19 @@ class Stage:
         return [reduction for reduction in self.reductions if not reduction.vars <= set(self.outer)]
 
     @property
+    def early_loads(self) -> list[Expr]:
+        """Those outside the reductions that need none of their results."""
+        outside = (expr for expr in postorder(self.roots, lambda e: e.op == "reduce") if expr.op == "load")
+        return [load for load in outside if all(expr.op != "reduce" for expr in postorder([load]))]
+
+    @property
     def scatters(self) -> bool:
         return any(store.writes is not Writes.ALL for store in self.stores)
 
     @cached_property
     def reads(self) -> list[Buffer]:
-        return list(dict.fromkeys(load.attr for load in self.loads))
+        packed = [self.window.weights] if self.window and self.window.weights else []
+        return [*dict.fromkeys(load.attr for load in self.loads), *packed]
 
     @property
     def writes(self) -> list[Buffer]:
@@ -135,14 +176,36 @@ class Stage:
         is_plain = all(p.op == "var" or p.is_const for p in store.position) and store.mask is TRUE
         return len(self.stores) == 1 and is_plain and not (self.inner or self.reductions or self.scatters)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it fills one buffer, with one element for each point and an axis for each var."""
+        store = self.stores[0]
+        has_own_axes = len(loops(store.position)) == len(self.outer) and set(loops(store.position)) == set(self.outer)
+        return len(self.stores) == 1 and has_own_axes and store.mask is TRUE and not (self.inner or self.scatters)
+
+    def value_at(self, position: Sequence[Expr], prefix: str) -> Expr:
+        """What a plain stage with one sum stores at `position`. The sum's vars get new names, so none is captured."""
+        (store,), (reduction,) = self.stores, self.reductions
+        reducer, variables = reduction.attr
+        renamed = {old: var(f"{prefix}{number}", old.extent) for number, old in enumerate(variables)}
+        total = reducer.over(renamed.values(), *substitute(reduction.args, renamed))
+        (value,) = substitute([store.value], dict(zip(picks(reduction), total, strict=True)))
+        place = {axis: p for axis, p in zip(store.position, position, strict=True) if not axis.is_const}
+        return substitute([value], place)[0]
+
     def mapped(self, change: Callable[[list[Expr]], list[Expr]]) -> "Stage":
         """The stage with its roots replaced by `change(roots)`."""
-        new = iter(change(self.roots))
-        stores = tuple(
-            store._replace(value=next(new), mask=next(new), position=tuple(next(new) for _ in store.position))
-            for store in self.stores
-        )
-        return replace(self, stores=stores)
+        roots = self.roots
+        if (changed := change(roots)) == roots:
+            return self
+        new = iter(changed)
+        stores = [
+            Store(
+                s.buffer, value=next(new), mask=next(new), position=tuple(islice(new, len(s.position))), writes=s.writes
+            )
+            for s in self.stores
+        ]
+        return replace(self, stores=tuple(stores))
 
     def substituted(self, replacements: Mapping[Expr, Expr]) -> "Stage":
         return self.mapped(lambda roots: substitute(roots, replacements))

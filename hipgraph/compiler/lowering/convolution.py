@@ -10,6 +10,7 @@ from hipgraph.compiler.ir import Expr
 from hipgraph.compiler.lowering import operands
 from hipgraph.compiler.lowering.context import Lowering, axes, inside, lowers
 from hipgraph.compiler.lowering.operands import QUAD, Factor
+from hipgraph.compiler.lowering.window import emit_as_window
 from hipgraph.compiler.passes.contraction import DENSE_COLUMNS
 from hipgraph.plugin import layout
 
@@ -18,6 +19,8 @@ Convolution = ops.ConvolutionFwd | ops.ConvolutionBwd | ops.ConvolutionWrw
 
 @lowers(ops.ConvolutionFwd)
 def forward(at: Lowering, op: ops.ConvolutionFwd) -> None:
+    if emit_as_window(at, op):
+        return
     dims, (filters, width, *window) = at.dims("y"), at.dims("w")
     groups = at.dims("x")[1] // width
     image, group, *pixel = axes("a", [dims[0], groups, *dims[2:]])
@@ -53,6 +56,8 @@ def forward(at: Lowering, op: ops.ConvolutionFwd) -> None:
 @lowers(ops.ConvolutionBwd)
 def data_gradient(at: Lowering, op: ops.ConvolutionBwd) -> None:
     """With a stride, the pixels of each phase see their own few taps, so no work goes to those in between."""
+    if emit_as_window(at, op):
+        return
     dims, (filters, width, *window) = at.dims("dx"), at.dims("w")
     groups = dims[1] // width
     periods = [s if d == 1 else 1 for s, d in zip(op.stride, op.dilation, strict=True)]

@@ -29,9 +29,20 @@ class Contraction:
         if not stage.is_contraction or not stage.reductions or stage.nested_reductions:
             return None
         reduction = max(stage.reductions, key=lambda reduction: (len(reduction.vars), reduction.depth))
+        return None if len(stage.reductions) > 1 and reduction.type.is_float else cls._within(stage, reduction)
+
+    @classmethod
+    def each_of(cls, stage: Stage) -> list["Contraction"]:
+        """All its reductions, if they are products with the same batch, rows and columns."""
+        if not stage.is_contraction or stage.nested_reductions:
+            return []
+        found = [product for reduction in stage.reductions if (product := cls._within(stage, reduction))]
+        is_alike = len({(product.batch, product.rows, product.columns) for product in found}) == 1
+        return found if is_alike and len(found) == len(stage.reductions) else []
+
+    @classmethod
+    def _within(cls, stage: Stage, reduction: Expr) -> "Contraction | None":
         if reduction.attr[0] is not ir.SUM or reduction.args[0].op not in ("mul", "byte_dot"):
-            return None
-        if len(stage.reductions) > 1 and reduction.type.is_float:
             return None
         left, right = reduction.args[0].args[:2]
         return cls(

@@ -16,7 +16,7 @@ def flatten(stage: Stage) -> Stage:
     used = frozenset().union(*(store.vars for store in stage.stores))
     outer = sorted(stage.outer, key=lambda axis: -ir.step_along(offset, axis))
     stage = replace(stage, outer=tuple(outer), inner=tuple(v for v in stage.inner if v in used))
-    for slow_axis in reversed(range(0 if stage.nested_reductions else len(stage.outer) - 1)):
+    for slow_axis in reversed(range(0 if stage.nested_reductions or stage.window else len(stage.outer) - 1)):
         stage = _merged(stage, slow_axis) or stage
     return stage
 

@@ -12,8 +12,11 @@ from numpy.typing import NDArray
 from hipgraph.compiler import ir
 from hipgraph.compiler.ir import Expr, Stage, Type
 from hipgraph.compiler.ir.small_types import SMALL_TYPES
-from hipgraph.plugin import HOST, raw_bytes
+from hipgraph.compiler.target import Target
+from hipgraph.plugin import HOST, TensorInfo, layout, raw_bytes
+from hipgraph.plugin.device import address_of, shape_of
 
+CACHE_LINE = 64  # bytes
 MAX_GROWTH = 4  # a broadcast is cheaper to redo than to store
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -43,22 +46,33 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def fold_constants(stages: Sequence[Stage]) -> list[Stage]:
+def fold_constants(stages: Sequence[Stage], target: Target) -> list[Stage]:
     remaining, readers, folded = [], Counter(buffer for stage in stages for buffer in stage.reads), set()
     for stage in stages:
         if not _is_foldable(stage):
             remaining.append(stage)
             continue
         (store,) = stage.stores
-        data = HOST.empty(store.buffer.tensor)
         with np.errstate(all="ignore"):
-            data[...] = _evaluate(store.value, store.position)
+            data = _laid_out(_evaluate(store.value, store.position), store.buffer.tensor, target)
         store.buffer.tensor = replace(store.buffer.tensor, data=data)
         folded.add(store.buffer)
         readers.subtract(stage.reads)
         for buffer in folded.intersection(stage.reads):  # a weight's earlier forms must not pile up
             buffer.tensor = buffer.tensor if readers[buffer] else replace(buffer.tensor, data=None)
     return remaining
+
+
+def _laid_out(values: NDArray[Any], tensor: TensorInfo, target: Target) -> NDArray[Any]:
+    """Many weights are in their packed form already, and need no copy unless a CPU is to read them in whole lines."""
+    shape = shape_of(values)
+    is_alike = (values.dtype, shape.dim) == (tensor.data_type.numpy, tensor.dim)
+    is_aligned = address_of(values) % (tensor.alignment if target.is_gpu else CACHE_LINE) == 0
+    if is_alike and is_aligned and layout.same_strides(*shape, tensor.stride):
+        return HOST.place(values, 0, tensor)
+    data = HOST.empty(tensor)
+    data[...] = values
+    return data
 
 
 def _is_foldable(stage: Stage) -> bool:
@@ -70,7 +84,10 @@ def _is_foldable(stage: Stage) -> bool:
         and not result.is_external
         and result.data_type not in SMALL_TYPES
         and all(dim.is_const for dim in (*result.dims, *(v.extent for r in sums for v in r.attr[1])))
-        and result.size <= MAX_GROWTH * sum(buffer.size for buffer in stage.reads)
+        and (
+            (result.is_pinned and bool(stage.reads))
+            or result.size <= MAX_GROWTH * sum(buffer.size for buffer in stage.reads)
+        )
         and all(
             e.op in _FUNCTIONS or e.op in ("const", "var", "sum", "load", "narrow", "reduce", "pick")
             for e in stage.exprs

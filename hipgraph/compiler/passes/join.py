@@ -86,10 +86,7 @@ def _joined(host: Stage, guest: Stage) -> Stage | None:
     values = {load: _forwarded(load, made[load.attr], host) for load in guest.loads if load.attr in made}
     if None in values.values():
         return None
-    # The host's mask guards the guest's own loads, but must not make copies of the host's.
-    holes = {load: ir.node("register", load.type, attr=f"hole{number}") for number, load in enumerate(values)}
-    filled = {holes[load]: value for load, value in values.items() if value is not None}
-    guest = guest.substituted(holes).mapped(lambda roots: ir.guarded(roots, mask)).substituted(filled)
+    guest = _fed(guest, {load: value for load, value in values.items() if value is not None}, mask)
     if any(not reduction.vars <= set(host.outer) for reduction in set(guest.reductions) - set(host.reductions)):
         return None
     return Stage(
@@ -98,7 +95,17 @@ def _joined(host: Stage, guest: Stage) -> Stage | None:
         (*host.stores, *(store._replace(mask=store.mask & mask) for store in guest.stores)),
         tuple(dict.fromkeys(host.nodes + guest.nodes)),
         host.is_contraction,
+        host.window,
     )
+
+
+def _fed(guest: Stage, values: dict[Expr, Expr], mask: Expr) -> Stage:
+    """The host's values in place of loads. Its mask guards the guest's other loads, but must not copy the host's."""
+    if mask is ir.TRUE:
+        return guest.substituted(values)
+    holes = {load: ir.node("register", load.type, attr=f"hole{number}") for number, load in enumerate(values)}
+    filled = {holes[load]: value for load, value in values.items()}
+    return guest.substituted(holes).mapped(lambda roots: ir.guarded(roots, mask)).substituted(filled)
 
 
 def _placement(guest: Stage, loads: Sequence[Expr], made: dict[Buffer, Store]) -> dict[Expr, Expr] | None:

@@ -19,7 +19,7 @@ def split_reductions(stages: Sequence[Stage], target: Target) -> list[Stage]:
 def _pieces(stage: Stage, target: Target) -> list[Stage]:
     sweeps = {reduction.attr[1] for reduction in stage.reductions}
     depends = any(e.op == "reduce" for reduction in stage.reductions for e in ir.postorder(reduction.args))
-    if len(sweeps) != 1 or depends or stage.inner or stage.scatters:
+    if len(sweeps) != 1 or depends or stage.inner or stage.scatters or stage.window:
         return [stage]
     variables = stage.reductions[0].attr[1]
     contraction = Contraction.of(stage)
@@ -32,7 +32,7 @@ def _pieces(stage: Stage, target: Target) -> list[Stage]:
     variable, parts = max(options, key=lambda option: option[1], default=(None, 1))
     if variable is None or parts < 2:
         return [stage]
-    first, second = _split(stage, variable, parts)
+    first, second = _split(stage, variable, parts, target.is_gpu and not (contraction or _is_along_rows(stage)))
     return [first, *_pieces(second, target)]
 
 
@@ -48,9 +48,7 @@ def _parts_wanted(stage: Stage, target: Target) -> int:
     length, results = ir.points(reduction.attr[1]), ir.points(stage.outer)
     if (contraction := Contraction.of(stage)) and (rows := contraction.size[0]) <= 9:
         results //= rows  # a thread's tile takes them all
-    swept = [e.attr.offset(e.args[1:]) for e in ir.postorder(stage.reductions) if e.op == "load"]
-    steps = [min(filter(None, (ir.step_along(offset, v) for v in reduction.attr[1])), default=1) for offset in swept]
-    along_rows = max(steps, default=1) == 1
+    along_rows = _is_along_rows(stage)
     if target.is_gpu:
         groups, least = (results, 8192) if along_rows else (-(-results // 64), 512)
         parts = min(4 * target.cores // groups, length // least)
@@ -59,6 +57,12 @@ def _parts_wanted(stage: Stage, target: Target) -> int:
     else:
         parts = min(target.cores // (results if along_rows else -(-results // 16)), length // 16384)
     return max(parts, length // (4 * LONGEST_CHAIN if along_rows or stage.is_contraction else LONGEST_CHAIN))
+
+
+def _is_along_rows(stage: Stage) -> bool:
+    variables = stage.reductions[0].attr[1]
+    swept = [e.attr.offset(e.args[1:]) for e in ir.postorder(stage.reductions) if e.op == "load"]
+    return all(min(filter(None, (ir.step_along(offset, v) for v in variables)), default=1) == 1 for offset in swept)
 
 
 def _leaps(contraction: Contraction) -> bool:
@@ -72,12 +76,15 @@ def _leaps(contraction: Contraction) -> bool:
     )
 
 
-def _split(stage: Stage, variable: Expr, parts: int) -> tuple[Stage, Stage]:
+def _split(stage: Stage, variable: Expr, parts: int, interleaves: bool) -> tuple[Stage, Stage]:
+    """Parts that interleave pass through memory together, so the cache ends up with the last of it."""
     extent = variable.hi + 1
     chunk = -(-extent // parts)
     chunk += -chunk % 64 if chunk > 128 and extent % (64 * parts) else 0  # keeps each part's vectors and tiles whole
     part, step = ir.var("part", -(-extent // chunk)), ir.var(variable.attr[0], chunk)
-    sweep, is_real = ir.var("r0", part.extent), part * chunk + step < variable.extent
+    run = 64 if interleaves and chunk % 64 == 0 else chunk
+    reached = (step // run * part.extent + part) * run + step % run
+    sweep, is_real = ir.var("r0", part.extent), reached < variable.extent
     result = stage.stores[0]
     offset = result.buffer.offset(result.position)
     outer = sorted(stage.outer, key=lambda axis: -ir.step_along(offset, axis))
@@ -86,7 +93,7 @@ def _split(stage: Stage, variable: Expr, parts: int) -> tuple[Stage, Stage]:
     totals: dict[Expr, Expr] = {}
     for reduction in stage.reductions:
         reducer, variables = reduction.attr
-        values = tuple(ir.guarded(ir.substitute(reduction.args, {variable: part * chunk + step}), is_real))
+        values = tuple(ir.guarded(ir.substitute(reduction.args, {variable: reached}), is_real))
         terms = reducer.where(is_real, values)
         if reducer is ir.SUM and values[0].op == "mul":  # it stays a product; a load is 0 outside already
             a, b = (v if v.op == "load" else ir.select(is_real, v, 0) for v in values[0].args)

@@ -17,6 +17,7 @@ from hipgraph.testing.cases import (
     resample,
     small_types,
     training,
+    windows,
 )
 from hipgraph.testing.cases.case import ALL
 
@@ -38,4 +39,5 @@ __all__ = [
     "resample",
     "small_types",
     "training",
+    "windows",
 ]

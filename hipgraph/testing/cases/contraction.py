@@ -152,3 +152,21 @@ def matmul_keeps_all_of_float32(g: Case) -> None:
     g.out(x @ g.feed(shuffle, "float32"), exact=True)
     g.out(g.feed(shuffle, "float32") @ g.transpose(x), exact=True)
     g.out(g.sprinkled((64, 48), [np.inf, -np.inf, np.nan], share=0.005) @ g.draw((48, 40)))
+
+
+@cases([1, 2])
+def shortcut_convolution(g: Case, stride: int) -> None:
+    """Two products of different depths whose results meet, which an engine may sum in one kernel."""
+    x, y = g.draw((2, 24, 9 * stride, 11 * stride), "float16", LAST), g.draw((2, 80, 9, 11), "float16", LAST)
+    shortcut = g.conv_fprop(x, g.draw((72, 24, 1, 1), "float16", spread=0.2, constant=True), stride=stride)
+    branch = g.conv_fprop(y, g.draw((72, 80, 1, 1), "float16", spread=0.1), bias=g.draw((72,), "float16"))
+    g.out(g.relu(branch + shortcut * g.draw((1, 72, 1, 1), "float16")))
+
+
+@case
+def gated_linear(g: Case) -> None:
+    x = g.draw((2, 37, 96), "float16")
+    gate, up = (x @ g.draw((96, 136), "float16", spread=0.1, constant=True) for _ in range(2))
+    g.out(g.sigmoid(gate) * up)
+    square = [g.draw((48, 48), "float16", spread=0.3) for _ in range(4)]
+    g.out(square[0] @ square[1] + g.transpose(square[2] @ square[3]))

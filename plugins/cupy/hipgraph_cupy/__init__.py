@@ -22,9 +22,16 @@ class CupyEngine(Engine):
         Knob(
             "cupy.tile",
             "default",
-            "How the tile of a dense contraction differs from the one that its size suggests",
+            "How the tile of a dense contraction or a window differs from the one that its size suggests",
             choices=("default", *TILE_CHANGES),
             trials=tuple(TILE_CHANGES),
+        ),
+        Knob(
+            "cupy.window",
+            "auto",
+            "When a 16-bit convolution gets the window kernel, if that can run it",
+            choices=("auto", "always", "never"),
+            trials=("always", "never"),
         ),
     )
 
@@ -45,7 +52,8 @@ class CupyEngine(Engine):
         from hipgraph_cupy.device import GpuDevice
 
         assert isinstance(device, GpuDevice)
-        gpu = replace(device.gpu, allows_tf32=bool(part.knobs["cupy.tf32"]), tile_change=part.knobs["cupy.tile"])
+        tf32, tile, window = (part.knobs[f"cupy.{name}"] for name in ("tf32", "tile", "window"))
+        gpu = replace(device.gpu, allows_tf32=bool(tf32), tile_change=tile, window_use=window)
         return [program.kernel.step(device.load(program), device.launcher) for program in gpu.compile(part)]
 
 

@@ -97,6 +97,7 @@ class GpuDevice(Device):
             architecture, shared = f"sm_{facts['major']}{facts['minor']}", facts["sharedMemPerBlockOptin"]
         return Gpu(
             cores=facts["multiProcessorCount"],
+            cache_bytes=facts["l2CacheSize"],
             architecture=architecture,
             shared_bytes=shared,
             warp_size=facts["warpSize"],

@@ -2,17 +2,21 @@
 
 import base64
 import json
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from hipgraph import compiler
-from hipgraph.compiler import Chain, Contraction, Dialect, Kernel
-from hipgraph.compiler.ir import Stage
+from hipgraph.compiler import Chain, Contraction, Dialect, Kernel, WeightLayout
+from hipgraph.compiler.ir import Stage, Window
 from hipgraph.plugin import DataType, GraphView
 from hipgraph_cupy import dialects, rtc, tiles, triton_attention, triton_matmul
 from hipgraph_cupy.hardware import Hardware
 from hipgraph_cupy.triton_pool import compile_in_worker, fingerprint, triton_version
 from hipgraph_cupy.triton_printer import storage_type
 from hipgraph_cupy.triton_template import TritonKernel, operand_bytes
+from hipgraph_cupy.window.choice import choose_patch, is_chosen, resident_groups
+from hipgraph_cupy.window.kernel import render as render_window
+from hipgraph_cupy.window.shape import Shape
 
 SPARE_PARAMS = 2  # Triton appends two scratch pointers, which these kernels leave unused
 
@@ -30,6 +34,7 @@ class Program(NamedTuple):
 class Job(NamedTuple):
     text: str  # C source, or a request to a Triton worker
     is_triton: bool
+    shared_bytes: int = 0  # that C source leaves to its launch
 
 
 class Gpu(Hardware):
@@ -43,6 +48,16 @@ class Gpu(Hardware):
     def contraction_parts(self, rows: int, columns: int, depth: int, batches: int) -> int:
         return tiles.choose_parts(rows, columns, depth, batches, self.cores)
 
+    def pairs_products(self, products: Sequence[Contraction]) -> bool:
+        is_templated = all(p.is_dense and self.has_matrix_kernel(p.reduction.type.storage) for p in products)
+        return is_templated and tiles.pairing_pays(_problem(products), self.cores)
+
+    def has_window_kernel(self, window: Window) -> bool:
+        return is_chosen(Shape(window), self)
+
+    def window_weights(self, window: Window) -> WeightLayout:
+        return Shape(window).weight_layout()
+
     def compile(self, part: GraphView) -> list[Program]:
         kernels = compiler.kernels_for(compiler.fused_stages(part, self), self.generate)
         jobs = [self.job(kernel) for kernel in kernels]
@@ -54,7 +69,7 @@ class Gpu(Hardware):
 
     def job(self, kernel: Kernel) -> Job:
         if not isinstance(kernel, TritonKernel):
-            return Job(kernel.source, is_triton=False)
+            return Job(kernel.source, is_triton=False, shared_bytes=kernel.local_bytes if kernel.stage.window else 0)
         tile = kernel.tile
         request = {
             "name": kernel.name,
@@ -68,13 +83,14 @@ class Gpu(Hardware):
         return Job(json.dumps(request), is_triton=True)
 
     def _templated(self, stage: Stage) -> Kernel | None:
+        if stage.window:
+            patch = choose_patch(Shape(stage.window), self)
+            return render_window(stage, patch, resident_groups(patch, self), self.dialect)
         if not (stage.reductions and self.has_matrix_kernel(stage.reductions[-1].type.storage)):
             return None
-        if (contraction := Contraction.of(stage)) and contraction.is_dense:
-            itemsize = operand_bytes([contraction.left, contraction.right])
-            problem = tiles.Problem(*contraction.size, contraction.depth[-1].hi + 1, itemsize)
-            tile = tiles.choose_tile(problem, self.cores, self.shared_bytes, self.tile_change)
-            return triton_matmul.render(stage, contraction, tile, self)
+        if (products := Contraction.each_of(stage)) and all(product.is_dense for product in products):
+            tile = tiles.choose_tile(_problem(products), self.cores, self.shared_bytes, self.tile_change)
+            return triton_matmul.render(stage, products, tile, self)
         if (chain := Chain.of(stage)) and triton_attention.fits(chain):
             tile = tiles.choose_attention_tile(triton_attention.problem(chain), self.cores, self.shared_bytes)
             return triton_attention.render(stage, chain, tile, self)
@@ -85,8 +101,17 @@ class Gpu(Hardware):
             reply = json.loads(compiler.cached((*fingerprint(), job.text), lambda: compile_in_worker(job.text)))
             return Binary(base64.b64decode(reply["binary"]), reply["shared"])
         tool = rtc.nvrtc() if self.capability else rtc.hiprtc()
-        options = (f"{'--gpu-architecture' if self.capability else '--offload-arch'}={self.architecture}",)
-        return Binary(compiler.cached((tool.version, options, job.text), lambda: tool.compile(job.text, options)))
+        architecture = self.architecture + "a" * (self.capability == 90)  # with Hopper's own instructions
+        options = (f"{'--gpu-architecture' if self.capability else '--offload-arch'}={architecture}",)
+        code = compiler.cached((tool.version, options, job.text), lambda: tool.compile(job.text, options))
+        return Binary(code, job.shared_bytes)
+
+
+def _problem(products: Sequence[Contraction]) -> tiles.Problem:
+    (rows, columns, _, batches), depth = products[0].size, sum(product.size[2] for product in products)
+    itemsize = max(operand_bytes([product.left, product.right]) for product in products)
+    run = max(product.depth[-1].hi + 1 for product in products)
+    return tiles.Problem(rows, columns, depth, batches, run, itemsize, len(products))
 
 
 def _type_code(data_type: DataType) -> str:

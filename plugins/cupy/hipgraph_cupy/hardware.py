@@ -15,6 +15,7 @@ class Hardware(Target):
     overlaps: bool = False  # a kernel may start while the one before it ends (programmatic dependent launch)
     allows_tf32: bool = False
     tile_change: str = "default"
+    window_use: str = "auto"  # or "always" or "never"
 
     @property
     def capability(self) -> int | None:

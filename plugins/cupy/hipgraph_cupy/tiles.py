@@ -33,6 +33,7 @@ class Problem(NamedTuple):
     batches: int
     run: int  # the contiguous part of the depth
     itemsize: int
+    sums: int = 1  # results of the size of a tile
 
     def tiles(self, rows: int, columns: int) -> int:
         return -(-self.rows // rows) * -(-self.columns // columns) * self.batches
@@ -40,7 +41,7 @@ class Problem(NamedTuple):
 
 def choose_tile(problem: Problem, cores: int, shared_bytes: int, change: str = "default") -> Tile:
     """A small problem gets the smallest tile that runs in one wave, and a large one the tile with most reuse."""
-    shapes = _SHAPES[problem.itemsize]
+    shapes = [shape for shape in _SHAPES[problem.itemsize] if shape[0] * shape[1] * problem.sums <= 128 * 128]
     shapes = [(_fit(problem.rows, rows), _fit(problem.columns, columns)) for rows, columns in shapes]
     rows, columns = next((shape for shape in shapes if problem.tiles(*shape) <= cores), shapes[-1])
     is_one_wave = problem.tiles(rows, columns) <= cores
@@ -49,7 +50,12 @@ def choose_tile(problem: Problem, cores: int, shared_bytes: int, change: str = "
     elif is_one_wave:  # nothing else hides latency, so the pipeline is deep
         depth = _fit(problem.run, 128 if columns <= 32 else 64)
         warps, stages = 8 if rows * columns >= 128 * 128 else 4, 5
-    elif problem.depth >= 2048 and problem.columns % 256 == 0 and problem.tiles(128, 256) > cores // 2:
+    elif (
+        problem.sums == 1
+        and problem.depth >= 2048
+        and problem.columns % 256 == 0
+        and problem.tiles(128, 256) > cores // 2
+    ):
         columns, depth, warps, stages = 256, _fit(problem.run, 64), 8, 4
     else:  # two groups share a multiprocessor, and one's epilogue overlaps the other's loop
         depth, warps, stages = _fit(problem.run, 64), 4, 3
@@ -59,12 +65,18 @@ def choose_tile(problem: Problem, cores: int, shared_bytes: int, change: str = "
             _fit(extent, max(16, int(size * f)))
             for (extent, size), f in zip(extents, TILE_CHANGES[change], strict=True)
         ]
-        if sizes != [rows, columns, depth] and sizes[0] * sizes[1] * problem.itemsize <= 2**16:  # sums fit registers
-            (rows, columns, depth), warps = sizes, 8 if sizes[0] * sizes[1] * problem.itemsize > 2**15 else warps
+        held = sizes[0] * sizes[1] * problem.sums * problem.itemsize
+        if sizes != [rows, columns, depth] and held <= 2**16:  # the sums fit the registers
+            (rows, columns, depth), warps = sizes, 8 if held > 2**15 else warps
     spare = problem.itemsize == 4  # a stage's worth, for the pieces of float32 operands
     while (room := shared_bytes // ((rows + columns) * depth * problem.itemsize) - spare) < 2 and depth > 16:
         depth //= 2
     return Tile(rows, columns, depth, warps, min(stages, room))
+
+
+def pairing_pays(problem: Problem, cores: int) -> bool:
+    """Two sums halve the tile. That is worth it where memory or the launch, not arithmetic, takes the time."""
+    return problem.itemsize == 2 and (problem.depth <= 768 or problem.tiles(64, 128) <= cores)
 
 
 class AttentionProblem(NamedTuple):

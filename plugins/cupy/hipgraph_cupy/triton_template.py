@@ -71,7 +71,7 @@ def write_stores(out: Printer, stage: Stage, edges: Edges) -> None:
 
 def finish(out: Printer, stage: Stage, groups: Expr, tile: Tile, gpu: Hardware) -> Kernel:
     body = [
-        f"group = tl.program_id(0).to({INDEX})",
+        f"group = ({'tl.num_programs(0) - 1 - ' * stage.is_backward}tl.program_id(0)).to({INDEX})",
         *(f"{v.attr[0]} = tl.arange(0, {v.hi + 1}).to({INDEX})[{axis}]" for v, axis in out.blocks.items()),
         *["tl.extra.cuda.gdc_wait()"] * gpu.overlaps,
         *out.lines,
