@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from hipgraph.compiler.codegen.dialect import Dialect
 from hipgraph.compiler.codegen.nest import render
-from hipgraph.compiler.codegen.schedule import choose_schedule
 from hipgraph.compiler.ir import Stage
 from hipgraph.compiler.kernel import Kernel, form_of
 from hipgraph.compiler.lowering import RULES, lower
@@ -22,6 +21,7 @@ from hipgraph.compiler.passes.pair import pair_products
 from hipgraph.compiler.passes.prune import prune
 from hipgraph.compiler.passes.split import split_reductions
 from hipgraph.compiler.passes.turn import turn_about
+from hipgraph.compiler.scheduling.choice import choose_schedule
 from hipgraph.compiler.target import Target, WeightLayout
 from hipgraph.plugin import GraphView
 from hipgraph.plugin.cache import cached, in_parallel

@@ -8,8 +8,8 @@ import numpy as np
 from hipgraph.compiler import ir
 from hipgraph.compiler.codegen.dialect import Dialect
 from hipgraph.compiler.codegen.native import NativeWriter
-from hipgraph.compiler.codegen.schedule import WIDEST_STEP
 from hipgraph.compiler.ir import Buffer, Expr, Store, Type
+from hipgraph.compiler.scheduling.schedule import WIDEST_STEP
 from hipgraph.plugin import DataType, TensorInfo
 
 LONGEST_BLANK = 2**14  # elements

@@ -9,10 +9,11 @@ from hipgraph.compiler import ir
 from hipgraph.compiler.codegen.dialect import Dialect
 from hipgraph.compiler.codegen.function import finished
 from hipgraph.compiler.codegen.native_memory import NativeMover
-from hipgraph.compiler.codegen.schedule import Schedule, accesses, memory_order
 from hipgraph.compiler.codegen.writer import INDEX, Writer
 from hipgraph.compiler.ir import Expr, Reducer, Stage, State, Store
 from hipgraph.compiler.kernel import Kernel, parameters
+from hipgraph.compiler.scheduling.accesses import accesses, memory_order
+from hipgraph.compiler.scheduling.schedule import Schedule
 
 UNROLLED_TRIPS = 8  # of a team along a row, which then stays in registers between sweeps
 EVEN_SHARE = 6  # pieces in each run on a CPU, so that one more or less does not matter
