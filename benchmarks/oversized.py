@@ -105,11 +105,11 @@ def loops(depth):
     return model(body, turns=100)
 
 
-def entries():
+def entries(holder):
     from hipgraph.onnx.limits import ENTRIES
 
-    made = model("y = Neg(x)")
-    made.graph.MergeFromString(b"\x0a\x00" * ENTRIES)  # empty nodes
+    made = loops(1)
+    holder(made).MergeFromString(b"\x0a\x00" * max(ENTRIES, 2**16))  # empty nodes
     return made
 
 
@@ -134,8 +134,9 @@ def sparse():
 
 LARGE = {"large": [2**31], "start": 0, "stop": 2**31, "step": 1}
 MODELS = {  # each is saved as model.onnx
-    "ONNX entries": (entries, "nodes, weights and other entries"),
-    "ONNX rank": (lambda: model("y = Neg(x)", x=",".join("9" * 10**5)), "rank 100000"),
+    "ONNX nodes": (lambda: entries(lambda made: made.graph), "other entries"),
+    "ONNX nodes in a subgraph": (lambda: entries(lambda made: made.graph.node[0].attribute[0].g), "other entries"),
+    "ONNX rank": (lambda: model("y = Neg(x)", x=",".join("9" * 5000)), "rank 5000"),
     "ONNX nesting": (lambda: functions(60, 1), "nested more than 50 deep"),
     "ONNX functions": (lambda: functions(40, 2), "inlined and unrolled"),
     "ONNX loops": (lambda: loops(4), "inlined and unrolled"),

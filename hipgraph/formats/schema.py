@@ -45,7 +45,7 @@ class Blob:
     name: str
 
 
-BOOL, BYTE, UBYTE = Number("bool", "?"), Number("byte", "b"), Number("ubyte", "B")
+BOOL, UBYTE = Number("bool", "?"), Number("ubyte", "B")
 INT, UINT, LONG = Number("int", "i"), Number("uint", "I"), Number("long", "q")
 FLOAT, DOUBLE = Number("float", "f"), Number("double", "d")
 STRING, BYTES = Blob("string"), Blob("[ubyte]")

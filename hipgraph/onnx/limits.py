@@ -8,7 +8,7 @@ from hipgraph.formats.limits import RANK
 from hipgraph.onnx.types import Dims
 
 FILE_BYTES = 2**31  # protobuf's own
-ENTRIES = 1_000_000  # the fields of the model, of its graph and of its large initializers
+ENTRIES = 1_000_000  # the fields of the model, of its graph and of its other large messages
 NESTING = 50  # of functions and subgraphs
 COMPUTED_ELEMENTS = 2**30
 

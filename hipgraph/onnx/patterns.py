@@ -20,6 +20,7 @@ Pattern = Any
 Names = dict[str, Any]
 
 _COMMUTING = ("add", "mul")
+_PICKING = {"binary_select": 2, "reshape": 1, "broadcast_to": 1, "slice": 1}  # from so many of their first arguments
 _GATES: dict[str, Pattern] = {
     "gelu": ("erf", [("div", "x", math.sqrt(2)), ("mul", "x", math.sqrt(0.5))]),
     "gelu_approx_tanh": (
@@ -134,12 +135,21 @@ def _with_empty_rows(o: Value, bias: Value) -> Value:
     return o if empty.array is not None and not empty.array.any() else select(empty, math.nan, o)
 
 
-def _is_finite(x: Value | float) -> bool:
-    if not isinstance(x, Value) or x.is_known:
-        return bool(np.isfinite(x.constant() if isinstance(x, Value) else x).all())
-    method, *arguments = x.origin or ("",)
-    sources = {"binary_select": 2, "reshape": 1, "broadcast_to": 1, "slice": 1}.get(method)
-    return bool(sources) and all(map(_is_finite, arguments[:sources]))
+def _is_finite(x: Value) -> bool:
+    pending: list[Value | float] = [x]
+    seen = set()
+    while pending:
+        if (source := pending.pop()) in seen:
+            continue
+        seen.add(source)
+        if isinstance(source, Value) and not source.is_known:
+            method, *arguments = source.origin or ("",)
+            if method not in _PICKING:
+                return False
+            pending += arguments[: _PICKING[method]]
+        elif not np.isfinite(source.constant() if isinstance(source, Value) else source).all():
+            return False
+    return True
 
 
 def _unscaled(x: Value) -> tuple[Value, float]:

@@ -42,6 +42,13 @@ def test_odd_numbers_give_our_error(body, weights, message):
         hg.onnx.load(model_of(f"(float[1,1,1] x) => (float[] y) {{ {body} }}", **weights))
 
 
+def test_a_mask_whose_paths_double_a_thousand_times():
+    steps = " ".join(f"m{n + 1} = Where(c, m{n}, m{n})" for n in range(1000))
+    attention = "p = MatMul(x, x) s = Add(p, m1000) w = Softmax(s) y = MatMul(w, x)"
+    model = model_of(f"(float[1,2,2] x, bool[2,2] c) => (float[] y) {{ {steps} {attention} }}", m0=normal(2, 2))
+    assert any(isinstance(node.op, hg.ops.Sdpa) for node in hg.onnx.load(model).nodes)
+
+
 def test_weights_that_name_the_same_bytes_are_read_once(tmp_path):
     model = model_of("(float[4] x) => (float[4] y) { t = Add(x, a) y = Mul(t, b) }", a=normal(4))
     onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="w.bin", size_threshold=0)
