@@ -2,6 +2,7 @@
 
 import math
 from itertools import accumulate
+from weakref import WeakKeyDictionary
 
 from hipgraph import ops
 from hipgraph.plugin import DataType, GraphView, NodeInfo
@@ -15,11 +16,14 @@ _PRODUCTS = 10  # that BLAS sums in one unit
 # By mode. NumPy lacks erf, so that is composed. The others take an OpenCL runtime nearly as long as they take NumPy.
 _MODES = {"ERF": 64, "GELU_FWD": 64, "GELU_BWD": 64, "SIN": 0.25, "TANH_FWD": 0.25, "TAN": 0}
 _EXTREMES = 0.125  # likewise
+_verdicts: WeakKeyDictionary[GraphView, bool] = WeakKeyDictionary()  # since each node asks
 
 
 def numpy_keeps_up(graph: GraphView) -> bool:
-    is_tiny = all(total < _WAKING for total in accumulate(map(_effort, graph.nodes)))
-    return is_tiny or (len(graph.nodes) == 1 and _is_blas_on_a_vector(graph.nodes[0]))
+    if graph not in _verdicts:
+        is_tiny = all(total < _WAKING for total in accumulate(map(_effort, graph.nodes)))
+        _verdicts[graph] = is_tiny or (len(graph.nodes) == 1 and _is_blas_on_a_vector(graph.nodes[0]))
+    return _verdicts[graph]
 
 
 def _is_blas_on_a_vector(node: NodeInfo) -> bool:

@@ -11,6 +11,7 @@ from hipgraph.compiler import Kernel
 from hipgraph.compiler.grid import grid_of
 from hipgraph.errors import ExecutionError
 from hipgraph.plugin import Arguments, Launcher, Memory, Runner, Step, Stream, TensorInfo
+from hipgraph_opencl.caches import kernel_of
 
 _keeper = ThreadPoolExecutor(1, "hipgraph-opencl")  # holds fragile blocks until their work is done
 
@@ -34,7 +35,7 @@ class _Launch:
     """One kernel with its arguments set."""
 
     def __init__(self, kernel: Kernel, program: Any) -> None:
-        self.kernel, self.native = kernel, cl.Kernel(program, kernel.name)
+        self.kernel, self.native = kernel, kernel_of(program, kernel.name)
         self.global_size, self.local_size = (0, 0), (kernel.threads, 1)
         self._values: dict[int, bytes] = {}
 

@@ -14,6 +14,7 @@ from hipgraph import compiler
 from hipgraph.compiler import Dialect, Target
 from hipgraph.errors import NotSupportedError
 from hipgraph.plugin import HOST, Device
+from hipgraph_opencl.caches import alone_in_pocl, kernel_of
 from hipgraph_opencl.device import OpenclDevice
 from hipgraph_opencl.dialect import CPU, GPU, NVIDIA
 from hipgraph_opencl.process import check_process, live, pinning_threads
@@ -53,7 +54,7 @@ class Queue:
         # Oclgrind misreads some of what its optimizer emits, and two builds at once corrupt its heap.
         is_oclgrind = self.names[0] == "Oclgrind"
         self.options += " -cl-opt-disable" * is_oclgrind
-        self._building = threading.Lock() if is_oclgrind else nullcontext()
+        self._one_at_a_time = threading.Lock() if is_oclgrind else nullcontext()
         self.fingerprint = (native.platform.version, native.name, native.version, native.driver_version, self.options)
         self.program = lru_cache(MAX_PROGRAMS)(self._load)  # not shared, so that it goes when the context does
         self._lock = threading.Lock()
@@ -100,7 +101,7 @@ class Queue:
             array, commands = HOST.allocate(64).view(np.int64), self.commands
             array.fill(0)
             buffer = cl.Buffer(commands.context, cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR, 0, array)
-            cl.Kernel(self.program(_PROBE), "probe")(commands, (1,), (1,), buffer).wait()
+            kernel_of(self.program(_PROBE), "probe")(commands, (1,), (1,), buffer).wait()
             return bytes([int(array[0]) == array.ctypes.data])
 
         return self.is_cpu and compiler.cached(("opencl on the host", *self.fingerprint), ask) == b"\1"
@@ -109,17 +110,21 @@ class Queue:
         with _quietly():
             return compiler.in_parallel(self.program, sources)
 
+    def _building(self, source: str) -> AbstractContextManager[Any]:
+        return alone_in_pocl(source) if self.names[0] == "Portable Computing Language" else self._one_at_a_time
+
     def _binary(self, source: str) -> bytes:
         def compile() -> bytes:
-            program = cl.Program(self.commands.context, source).build(self.options, [self.native], cache_dir=False)
-            return bytes(program.binaries[program.devices.index(self.native)])
+            with self._building(source):
+                program = cl.Program(self.commands.context, source).build(self.options, [self.native], cache_dir=False)
+                return bytes(program.binaries[program.devices.index(self.native)])
 
-        return compiler.cached(("opencl", *self.fingerprint, source), compile)
+        return compiler.cached(("opencl binary", *self.fingerprint, source), compile)
 
     def _load(self, source: str) -> Any:
-        with self._building:
-            program = cl.Program(self.commands.context, [self.native], [self._binary(source)])
-            return program.build(self.options, [self.native])
+        binary = self._binary(source)
+        with self._building(source):
+            return cl.Program(self.commands.context, [self.native], [binary]).build(self.options, [self.native])
 
 
 def _quietly() -> AbstractContextManager[None]:

@@ -19,7 +19,9 @@ from hipgraph.compiler.ir import Stage
 from hipgraph.plugin import HOST, Arguments, DataType, Launcher, Memory, Runner, Step, Stream, TensorInfo, raw_bytes
 from hipgraph.plugin.cache import usable_cores
 from hipgraph.plugin.device import address_of
+from hipgraph_opencl.caches import kernel_of
 from hipgraph_opencl.launcher import Resizer
+from hipgraph_opencl.process import check_process
 from hipgraph_opencl.queues import Queue
 
 MOST_FUNCTIONS = 64  # in one program, whose time to compile grows faster than its length
@@ -121,7 +123,7 @@ class _Launch:
         for start, kernel in zip(self.starts, self.kernels, strict=True):
             for place, tensor in enumerate(kernel.tensors, start + 2):
                 self.places.setdefault(tensor, []).append(place)
-        self.native, flags = cl.Kernel(program, "relay"), cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
+        self.native, flags = kernel_of(program, "relay"), cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
         self._buffers = [cl.Buffer(queue.commands.context, flags, 0, array) for array in (self.table, self.counters)]
         self.native.set_args(*self._buffers)
 
@@ -154,6 +156,7 @@ class RelayLauncher(Launcher):
     def record(
         self, steps: Sequence[Step], owned: Mapping[TensorInfo, Memory], borrowed: Mapping[TensorInfo, int]
     ) -> Runner:
+        check_process()
         launches = [
             _Launch(program, list(run), self._queue) for program, run in groupby(steps, lambda step: step.work[0])
         ]
