@@ -10,6 +10,7 @@ from functools import partial
 from hipgraph.errors import NotSupportedError
 from hipgraph.plugin import HOST, WORKSPACE_SIZE_LIMIT, Engine, GraphView, NodeInfo, TensorInfo
 from hipgraph.plugin.cache import cached, in_parallel
+from hipgraph.runtime.capacity import check_arrays_fit, check_parts_fit
 from hipgraph.runtime.discovery import describe_failure, registry
 from hipgraph.runtime.partition import Part, build_parts
 from hipgraph.runtime.schedule import Constants, Schedule
@@ -63,7 +64,9 @@ def _options(graph: GraphView, default: Assignment) -> list[Candidate]:
 def _find_winners(graph: GraphView, default: Assignment, options: Sequence[Candidate]) -> Winners:
     from tqdm import tqdm  # slow to import
 
+    check_arrays_fit(graph, default.owners[graph.nodes[0]].device)
     parts = build_parts(graph, default)
+    check_parts_fit(graph, parts)
     alike: dict[Hashable, list[Unit]] = {}
     for unit in _units(graph, default, parts, options):
         alike.setdefault((_signature(graph.part(unit)), default.owners[unit[0]]), []).append(unit)

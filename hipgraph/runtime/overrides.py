@@ -68,11 +68,12 @@ class Reshaper:
         self._limits = {tensor: tensor.shape for tensor in self._graph.tensors}
         self._ruled: dict[Tensor, Dims] = {}  # what the rules alone give at the limits; the user chose any other dim
         self._nodes = forward_first(self._graph.nodes)
-        self._chosen = {
-            node: ChosenDims(node.op, node, self._nodes[:place], self._limits)
-            for place, node in enumerate(self._nodes)
-            if isinstance(node.op, Adjoint) and node.op.has_chosen_dims(node)
-        }
+        self._chosen: dict[Node, ChosenDims] = {}
+        earlier: dict[Node, None] = {}
+        for node in self._nodes:
+            if isinstance(node.op, Adjoint) and node.op.has_chosen_dims(node):
+                self._chosen[node] = ChosenDims(node.op, node, earlier, self._limits)
+            earlier[node] = None
         for node in self._nodes:
             node.op = node.op.pinned(node)
             with suppress(InvalidGraphError):

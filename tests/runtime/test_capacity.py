@@ -7,7 +7,8 @@ import pytest
 from runtime.mocks import Card, Mock, chain, whole
 
 import hipgraph as hg
-from hipgraph.plugin import HOST
+from hipgraph import compiler
+from hipgraph.plugin import HOST, GraphView
 
 X = whole(4, 6)
 SIDE = 2**20  # a square of floats takes 4 TiB
@@ -51,6 +52,26 @@ def test_a_graph_beyond_the_devices_memory_is_refused_before_allocating(engine, 
         tracemalloc.stop()
     assert caught.value.status == "ALLOC_FAILED"
     assert np.array_equal(chain().build(engine)(X)["y"], abs(2 - X))
+
+
+@pytest.mark.parametrize("make", [huge_input, huge_output, huge_intermediate])
+def test_autotuning_refuses_it_before_it_times_anything(install, make):
+    card = install(Mock("mock", Card())).device
+    install(Mock("rival", card))
+    card.memory_bytes = 2**34
+    with pytest.raises(hg.NotSupportedError, match="needs at least"):
+        make().build(autotune=True)
+    assert card.allocations == []
+
+
+def test_constants_that_double_again_and_again_are_not_folded():
+    g = hg.Graph()
+    y = g.constant(np.ones((2, 1), np.float32))
+    for _ in range(22):
+        y = g.reshape(y + g.constant(np.float32([[0, 1]])), (-1, 1))
+    (y + g.tensor((1, 1), data_type="float")).set_output()
+    stages = compiler.fused_stages(GraphView.of(g), compiler.Target(False, 2))
+    assert max(buffer.size for stage in stages for buffer in stage.reads if buffer.data is not None) < 1000
 
 
 def test_outputs_count_together_and_inputs_may_share_memory(monkeypatch):

@@ -18,6 +18,7 @@ from needs import need_module
 from runtime.mocks import Mock, StreamedCard, chain, whole
 
 import hipgraph as hg
+from hipgraph.compiler import ir
 from hipgraph.runtime import routing
 
 X, W = whole(4, 6), whole(16, 16)
@@ -44,6 +45,22 @@ def test_eight_threads_share_a_plan_on_two_streams(engine):
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(call, range(200)))
     assert all(np.array_equal(y, x @ W @ W) for x, y in results)
+
+
+def test_threads_that_build_at_once_get_the_same_expressions():
+    barrier, interval = threading.Barrier(8), sys.getswitchinterval()
+
+    def constants(_):
+        barrier.wait()
+        return [ir.const(10**6 + number) for number in range(20_000)]
+
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(8) as pool:
+            first, *others = pool.map(constants, range(8))
+    finally:
+        sys.setswitchinterval(interval)
+    assert all(mine is theirs for other in others for mine, theirs in zip(first, other, strict=True))
 
 
 class Fenced(StreamedCard):
@@ -198,6 +215,28 @@ def test_ctrl_c_during_a_build_or_a_first_call_leaves_the_graph_and_the_plan_usa
         with pytest.raises(KeyboardInterrupt):
             steps_of(partial(plan, x), int(share * calling))
         assert np.array_equal(plan(x)["y"], x @ W @ W)
+
+
+FORK_BEFORE_THE_FIRST_CALL = """
+import os, numpy, pyopencl, hipgraph
+g = hipgraph.Graph()
+(-g.tensor((2,), data_type="float")).set_output()
+plan = g.build("opencl")
+if not os.fork():
+    pyopencl.Kernel = None  # it takes locks, which another thread of the parent may have held
+    try:
+        plan(numpy.ones(2, "float32"))
+    except hipgraph.ExecutionError as error:
+        print(error, flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+@pytest.mark.parametrize("engine", ["opencl"], indirect=True)
+def test_a_forked_child_is_refused_before_it_touches_opencl(engine, python):
+    (printed,) = python(FORK_BEFORE_THE_FIRST_CALL, HIPGRAPH_PROVIDERS=f"numpy,{engine}")
+    assert "'spawn'" in printed
 
 
 INTERRUPT_THE_COMPILER = """

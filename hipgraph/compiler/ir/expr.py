@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
@@ -172,6 +173,7 @@ UNBOUNDED = (-(2**63), 2**63 - 1)
 MOST_REMEMBERED = 8192  # results of each function that has a memory
 _NO_VARS: frozenset[Expr] = frozenset()
 _interned: WeakValueDictionary[Any, Expr] = WeakValueDictionary()
+_interning = threading.RLock()  # its setdefault is not atomic, and threads may build at once
 
 
 def node(
@@ -196,7 +198,8 @@ def node(
         expr.vars -= set(attr[1])
     label = attr[0] if op in ("var", "param") else attr if op in ("const", "sum") else None
     expr.rank = hash((zlib.crc32(f"{op}{label}".encode()), *[arg.rank for arg in args]))
-    return _interned.setdefault(key, expr)
+    with _interning:
+        return _interned.setdefault(key, expr)
 
 
 def remembered(function: Function) -> Function:

@@ -48,8 +48,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 def fold_constants(stages: Sequence[Stage], target: Target) -> list[Stage]:
     remaining, readers, folded = [], Counter(buffer for stage in stages for buffer in stage.reads), set()
+    most = MAX_GROWTH * sum(buffer.size for buffer in readers if buffer.data is not None)  # or chains compound it
     for stage in stages:
-        if not _is_foldable(stage):
+        if not _is_foldable(stage) or any(b.size > most and not b.is_pinned for b in stage.writes):
             remaining.append(stage)
             continue
         (store,) = stage.stores
