@@ -57,6 +57,7 @@ def main():
         return run(PYTHON, "examples/quickstart.py").returncode
     if sys.argv[1:2] == ["test"]:
         install(".[test]")
+        os.environ.setdefault("OMP_NUM_THREADS", "1")  # each core has a worker, and idle threads of BLAS would spin
         return run(PYTHON, "-m", "pytest", "--quiet", "-n", "auto", "--maxprocesses", 8, *sys.argv[2:]).returncode
     sys.exit(__doc__)
 

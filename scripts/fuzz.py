@@ -20,10 +20,12 @@ from pathlib import Path
 if __name__ == "__main__":
     import atheris
 
-with atheris.instrument_imports(include=["hipgraph"]) if __name__ == "__main__" else nullcontext():
+# atheris never frees the result of a comparison that it traces, and in these modules the results are arrays.
+UNTRACED = ["hipgraph.formats.binary_limits", "hipgraph.formats.json_limits"]
+with atheris.instrument_imports(["hipgraph"], UNTRACED) if __name__ == "__main__" else nullcontext():
     import hipgraph as hg
     from hipgraph import formats, ops
-from hipgraph.testing.catalog import SEEDED
+from hipgraph.testing.catalog import SEEDED  # noqa: E402 - it must follow the traced imports
 
 TARGETS = ("binary", "json", "payloads")
 ODD_NUMBERS = [-(2**63), -2, -1, 0, 1, 2, 3, 2**31, 2**63 - 1, 2**70, 0.5, 1e300, 10**400, float("nan")]
