@@ -21,6 +21,7 @@ from hipgraph.compiler.passes.pair import pair_products
 from hipgraph.compiler.passes.prune import prune
 from hipgraph.compiler.passes.split import split_reductions
 from hipgraph.compiler.passes.turn import turn_about
+from hipgraph.compiler.passes.widen import widen_products
 from hipgraph.compiler.scheduling.choice import choose_schedule
 from hipgraph.compiler.target import Target, WeightLayout
 from hipgraph.plugin import GraphView
@@ -49,7 +50,7 @@ def fused_stages(part: GraphView, target: Target) -> list[Stage]:
     stages = fold_constants(prune(lower(part, target)), target)
     stages = split_reductions(inline_maps(stages), target)
     stages = pair_products(feed_windows(prune(join_stages(stages)), target), target)
-    stages = turn_about(prune(stages), target)
+    stages = turn_about(widen_products(prune(stages), target), target)
     return [pack_dots(flatten(compensate(stage, target)), target) for stage in stages]
 
 

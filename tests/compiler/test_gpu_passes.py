@@ -56,3 +56,12 @@ def test_tokens_made_from_an_image_keep_their_features_adjacent(stages_of):
     wide = [buffer for stage in stages_of(g) for buffer in stage.writes if buffer.tensor.dim == (2, 197, 96)]
     assert {buffer.tensor.stride[-1] for buffer in wide} == {1}
     assert len(wide) > 1
+
+
+@pytest.mark.parametrize(("batch", "factors", "count"), [(2, (2, 2, 2), 1), (2, (2, 3, 2), 2), (512, (2, 2, 2), 3)])
+def test_small_products_of_one_input_become_one_if_their_epilogues_are_alike(stages_of, batch, factors, count):
+    g = hg.Graph()
+    x = image(g, batch, 64, 28)
+    for filters, factor in zip((32, 16, 48), factors, strict=True):
+        g.max_pool(g.tanh(conv(g, x, filters) * factor), 3, 1).set_output()
+    assert sum(stage.is_contraction for stage in stages_of(g)) == count

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from hipgraph.graph.layout import Dims
+from hipgraph.graph.tensor import Tensor
 from hipgraph.testing.cases.case import FLOATS, Case, Options, case, cases
 
 LAST, PACKED = "channels_last", "packed"
@@ -170,3 +171,15 @@ def gated_linear(g: Case) -> None:
     g.out(g.sigmoid(gate) * up)
     square = [g.draw((48, 48), "float16", spread=0.3) for _ in range(4)]
     g.out(square[0] @ square[1] + g.transpose(square[2] @ square[3]))
+
+
+@cases(["float16", "float32"])
+def projections(g: Case, dtype: str) -> None:
+    """Three products of one input, which an engine may make as one."""
+    x = g.draw((2, 21, 48), dtype)
+
+    def heads(count: int) -> Tensor:
+        weight, bias = (g.draw(dim, dtype, spread=0.15, constant=True) for dim in ((16 * count, 48), (16 * count,)))
+        return g.transpose(g.reshape(x @ g.transpose(weight) + bias, (2, 21, count, 16)), (0, 2, 1, 3))
+
+    g.out(g.sdpa(heads(4), heads(2), heads(2))[0])
