@@ -9,7 +9,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from hipgraph import ops
@@ -18,32 +17,21 @@ from hipgraph.plugin import DataType, GraphView, NodeInfo, TensorInfo
 from hipgraph.reference import evaluate
 from hipgraph.testing.cases.case import Array, Case
 from hipgraph.testing.guard import Fault
-from hipgraph.testing.tolerance import term_count
+from hipgraph.testing.rounding import epsilon, is_exact, term_count
 
-_EXACT_MODES = {"ABS", "NEG", "CEIL", "FLOOR", "IDENTITY", "GEN_INDEX", "BINARY_SELECT", "MIN", "MAX", "AMAX"}
 _FUNCTION_ULPS = 8  # for a library function, or the few operations of one formula
 
 
-def is_exact(node: NodeInfo) -> bool:
-    """Whether equal inputs leave this node only one right result."""
-    op = node.op
-    if op.moves_data or not node.compute_data_type.is_float:
-        return True
-    if isinstance(op, ops.Quantize | ops.Dequantize | ops.BlockScaleQuantize):
-        return True
-    if isinstance(op, ops.BlockScaleDequantize):
-        return not op.is_negative_scale
-    if isinstance(op, ops.ResampleFwd):
-        return op.resample_mode is ops.ResampleMode.MAXPOOL
-    if isinstance(op, ops.Pointwise) and op.mode.name.startswith("RELU"):
-        return not op.relu_lower_clip_slope
-    if isinstance(op, ops.Pointwise) and op.mode.is_predicate:
-        return True
-    return isinstance(op, ops.Pointwise | ops.Reduction) and op.mode is not None and op.mode.name in _EXACT_MODES
-
-
-def _epsilon(data_type: DataType) -> float:
-    return float(ml_dtypes.finfo(data_type.numpy).eps) if data_type.is_float else 0.0
+def _is_exact(node: NodeInfo) -> bool:
+    """Whether equal inputs leave this node only one right result. That includes ops whose rounding is prescribed."""
+    match node.op:
+        case ops.Quantize() | ops.Dequantize() | ops.BlockScaleQuantize():
+            return True
+        case ops.BlockScaleDequantize(is_negative_scale=False):
+            return True
+        case ops.Pointwise(mode=ops.PointwiseMode.RELU_BWD, relu_lower_clip_slope=0):
+            return True
+    return is_exact(node)
 
 
 def _is_attended(node: NodeInfo, tensor: TensorInfo) -> bool:
@@ -58,11 +46,12 @@ def relative_errors(view: GraphView) -> dict[str, float]:
     for node in view.nodes:
         inherited = {t: error for x in node.inputs.values() for t, error in behind.get(x, {}).items()}
         for port, tensor in node.outputs.items():
-            ulps = 0 if is_exact(node) or port == "rng_dump" else _FUNCTION_ULPS + 2 * math.sqrt(term_count(node, port))
+            is_certain = _is_exact(node) or port == "rng_dump"
+            ulps = 0 if is_certain else _FUNCTION_ULPS + 2 * math.sqrt(term_count(node, port))
             is_copy = not ulps and all(x.data_type is tensor.data_type for x in node.inputs.values())
-            own = ulps * _epsilon(node.compute_data_type) + (0 if is_copy else _epsilon(tensor.data_type))
+            own = ulps * epsilon(node.compute_data_type) + (0 if is_copy else epsilon(tensor.data_type))
             if _is_attended(node, tensor) and node.inputs["q"].data_type.itemsize == 2:
-                own += _epsilon(node.inputs["q"].data_type)
+                own += epsilon(node.inputs["q"].data_type)
             behind[tensor] = inherited | {tensor: own} if ulps or inherited else {}
     return {tensor.name: math.hypot(*behind[tensor].values()) for tensor in view.outputs}
 
@@ -122,7 +111,7 @@ def in_doubles(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, Array]:
     values = {t: np.full(t.dim, inputs[t.name], t.data_type.numpy) if t.data is None else t.data for t in view.inputs}
     for node in view.nodes:
         wide = node
-        if not is_exact(node):
+        if not _is_exact(node):
             outputs = {
                 port: replace(t, data_type=DataType.DOUBLE) if t.is_virtual and t.data_type.is_float else t
                 for port, t in node.outputs.items()

@@ -5,16 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hipgraph.api import Graph
 from hipgraph.errors import NotSupportedError
 from hipgraph.plugin import GraphView, NodeInfo, TensorInfo
 from hipgraph.reference.kernels import has_reference
+from hipgraph.reference.numbers import Array
 from hipgraph.runtime.plan import Plan
 from hipgraph.testing.tolerance import Expected, expect
 
-Array = NDArray[Any]
 Builder = Callable[[Graph], Plan]
 
 

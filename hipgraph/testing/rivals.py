@@ -3,15 +3,13 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hipgraph import ops
+from hipgraph.reference.numbers import Array
 from hipgraph.reference.windows import windows
-
-Array = NDArray[Any]
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,12 @@
 """Integer inputs whose elements must agree with each other, or with those of another input."""
 
 import math
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hipgraph import ops
 from hipgraph.plugin import NodeInfo
-
-Array = NDArray[Any]
+from hipgraph.reference.numbers import Array
 
 _KEY_SIDE = ("k", "v", "dk", "dv")
 

@@ -12,20 +12,16 @@ from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 
 from hipgraph import ops
 from hipgraph.plugin import DataType, NodeInfo
 from hipgraph.reference import evaluate
-from hipgraph.reference.numbers import convert, limits
+from hipgraph.reference.numbers import Array, convert, limits
 from hipgraph.testing.rivals import Rivals
-
-Array = NDArray[Any]
-_limits: Any = ml_dtypes.finfo  # NumPy's own does not know bfloat16
+from hipgraph.testing.rounding import epsilon, is_exact, term_count
 
 _ARITHMETIC_ULPS = 4  # what GPUs allow their float32 functions
 _STORAGE_ULPS = 2  # both sides round, and an engine may also round what it has folded
-_EXACT_MODES = {"ABS", "NEG", "CEIL", "FLOOR", "IDENTITY", "GEN_INDEX", "BINARY_SELECT", "MAX", "MIN"}
 _CONTRACTIONS = (
     ops.ConvolutionFwd,
     ops.ConvolutionBwd,
@@ -93,38 +89,25 @@ def _stepped(node: NodeInfo, port: str, value: Array, wide: Expected) -> Expecte
     with np.errstate(all="ignore"):
         ends = [convert(_wide(wide.value) + sign * wide.tolerance, tensor.data_type) for sign in (-1, 1)]
         tolerance = np.maximum(*(np.abs(_finite(_wide(end) - _wide(value))) for end in ends))
-        if tensor.is_virtual and not _is_exact(node):  # an engine may keep it wide
+        if tensor.is_virtual and not is_exact(node):  # an engine may keep it wide
             tolerance = np.maximum(tolerance, np.abs(_finite(_wide(wide.value) - _wide(value))) + wide.tolerance)
     return Expected(value, tolerance)
 
 
-def _is_exact(node: NodeInfo) -> bool:
-    match node.op:
-        case ops.Pointwise(mode=ops.PointwiseMode.RELU_FWD, relu_lower_clip_slope=0):
-            return True
-        case ops.Pointwise(mode=mode) if mode.is_predicate or mode.name in _EXACT_MODES:
-            return True
-        case ops.ResampleFwd(resample_mode=ops.ResampleMode.MAXPOOL):
-            return True
-        case ops.Reduction(mode=ops.ReductionMode.MIN | ops.ReductionMode.MAX | ops.ReductionMode.AMAX):
-            return True
-    return node.op.moves_data or not node.compute_data_type.is_float
-
-
 def _rounding(node: NodeInfo, port: str, value: Array) -> Array:
     """The error of computing a result from exact inputs, and of storing it."""
-    is_exact, data_type = _is_exact(node), node.outputs[port].data_type
+    exact, data_type = is_exact(node), node.outputs[port].data_type
     sources = {t.data_type for t in node.inputs.values() if t.data_type.is_float} or {node.compute_data_type}
-    is_copy = is_exact and sources == {data_type} and _epsilon(node.compute_data_type) <= _epsilon(data_type)
+    is_copy = exact and sources == {data_type} and epsilon(node.compute_data_type) <= epsilon(data_type)
     if is_copy or not data_type.is_float or _is_coarse(data_type) or port == "rng_dump":
         return np.zeros(())
     size = np.abs(_finite(value))
-    error = _STORAGE_ULPS * _epsilon(data_type) * size
-    if not is_exact:
+    error = _STORAGE_ULPS * epsilon(data_type) * size
+    if not exact:
         # The typical size counts too, since a small result may be the difference of larger numbers.
         error += (
             _ARITHMETIC_ULPS
-            * _epsilon(node.compute_data_type)
+            * epsilon(node.compute_data_type)
             * math.sqrt(term_count(node, port) or 1)
             * (size + _typical(size))
         )
@@ -132,51 +115,16 @@ def _rounding(node: NodeInfo, port: str, value: Array) -> Array:
         # A row's elements share their weights, so its size tells how large the terms are.
         terms = np.maximum(np.sqrt(np.mean(size**2, -1, keepdims=True)), _typical(size))
         error += _STORAGE_ULPS * _weight_epsilon(node) * terms
-    return np.asarray(error + float(_limits(data_type.numpy).smallest_subnormal) * (not is_exact or size > 0))
+    return np.asarray(error + float(ml_dtypes.finfo(data_type.numpy).smallest_subnormal) * (not exact or size > 0))
 
 
 def _weight_epsilon(node: NodeInfo) -> float:
-    return min(max(_epsilon(node.inputs[port].data_type) for port in "qkv"), _epsilon(DataType.BFLOAT16))
-
-
-def term_count(node: NodeInfo, port: str) -> int:
-    """How many terms an element sums or multiplies."""
-    match node.op:
-        case ops.ConvolutionFwd():
-            return math.prod(node.inputs["w"].dim[1:])
-        case ops.ConvolutionBwd():
-            return math.prod(node.inputs["w"].dim) // node.outputs["dx"].dim[1]
-        case ops.ConvolutionWrw():
-            return math.prod(node.inputs["dy"].dim) // node.inputs["dy"].dim[1]
-        case ops.MoeGroupedMatmul():
-            return node.inputs["token"].dim[2]
-        case ops.MoeGroupedMatmulBwd():
-            return node.inputs["token"].dim[1]
-        case ops.Sdpa(max_seq_len_kv=keys):
-            return node.inputs["q"].dim[3] + (keys or node.inputs["k"].dim[2])
-        case ops.SdpaBackward():
-            rows = math.prod(node.inputs["q"].dim[:3]) * node.inputs["k"].dim[2]
-            return node.inputs["q"].dim[3] + rows // math.prod(node.outputs[port].dim[: None if port == "dbias" else 3])
-        case ops.Batchnorm() | ops.BatchnormBackward():
-            return math.prod(node.inputs["x"].dim) // node.inputs["x"].dim[1]
-        case ops.LayernormBackward() | ops.RMSNormBackward() if port != "dx":
-            return math.prod(node.inputs["x"].dim) // math.prod(node.inputs["scale"].dim)
-        case ops.Matmul():
-            return node.inputs["a"].dim[-1]
-        case ops.ResampleFwd(window=window) | ops.ResampleBwd(window=window):
-            return math.prod(window)
-        case ops.Reduction():
-            return math.prod(node.inputs["in"].dim) // math.prod(node.outputs["out"].dim)
-        case ops.Layernorm() | ops.LayernormBackward() | ops.RMSNorm() | ops.RMSNormBackward():
-            return math.prod(node.inputs["scale"].dim)
-        case ops.Softmax(axis=axis):
-            return node.inputs["x"].dim[axis]
-    return 0
+    return min(max(epsilon(node.inputs[port].data_type) for port in "qkv"), epsilon(DataType.BFLOAT16))
 
 
 def _with_operand_rounding(node: NodeInfo, inputs: Mapping[str, Expected]) -> Mapping[str, Expected]:
     """Inexact arithmetic acts like an error in its first operand. That covers cancellation and steep functions."""
-    if _is_exact(node):
+    if is_exact(node):
         return inputs
     loosened = dict(inputs)
     may_fold = isinstance(node.op, _CONTRACTIONS) and any(
@@ -185,9 +133,9 @@ def _with_operand_rounding(node: NodeInfo, inputs: Mapping[str, Expected]) -> Ma
     # Attention's gradient subtracts one sum from another, and only an error in o parts them.
     for port in ("q", "o") if isinstance(node.op, ops.SdpaBackward) else node.op.inputs[:1]:
         data_type, (value, tolerance, _) = node.inputs[port].data_type, inputs[port]
-        relative = _ARITHMETIC_ULPS * _epsilon(node.compute_data_type)
+        relative = _ARITHMETIC_ULPS * epsilon(node.compute_data_type)
         if may_fold and not _is_coarse(data_type):  # folding a scale into weights rounds them again
-            relative = max(relative, _STORAGE_ULPS * _epsilon(data_type))
+            relative = max(relative, _STORAGE_ULPS * epsilon(data_type))
         if data_type.is_float:
             loosened[port] = Expected(value, np.hypot(tolerance, relative * _finite(value)))
     return loosened
@@ -261,10 +209,6 @@ def _nudged(value: Array, step: Array) -> Array:
         return np.asarray(value + step)
     low, high = (0, 1) if value.dtype.kind == "b" else limits(DataType.parse(value.dtype))
     return np.where(step == 0, value, np.clip(_wide(value) + np.round(step), low, high).astype(value.dtype))
-
-
-def _epsilon(data_type: DataType) -> float:
-    return float(_limits(data_type.numpy).eps) if data_type.is_float else 0.0
 
 
 def _wide(value: Array) -> Array:

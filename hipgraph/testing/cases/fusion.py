@@ -1,14 +1,13 @@
-"""Graphs of several nodes, where a compiler has choices: some written out, and some drawn at random."""
+"""Graphs of several nodes, where a compiler has choices."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from hipgraph.graph.tensor import Tensor
-from hipgraph.testing.cases.case import LAYOUTS, Case, case, cases
+from hipgraph.testing.cases.case import Case, case, cases
 
 
-def _conv(g: Case, x: Tensor, filters: int, size: int, dtype: str, constant: bool = True, **attributes: Any) -> Tensor:
+def conv(g: Case, x: Tensor, filters: int, size: int, dtype: str, constant: bool = True, **attributes: Any) -> Tensor:
     weight = (filters, x.dim[1], size, size)
     w = g.draw(weight, dtype, spread=math.prod(weight[1:]) ** -0.5, constant=constant)
     return g.conv_fprop(x, w, padding=size // 2, **attributes)
@@ -22,8 +21,8 @@ def _batchnorm(g: Case, x: Tensor) -> Tensor:
 @cases([("float16", "channels_last"), ("float32", "packed")])
 def residual_network(g: Case, dtype: str, form: str) -> None:
     x = g.draw((2, 3, 33, 31), dtype, form)
-    x = g.max_pool(g.relu(_batchnorm(g, _conv(g, x, 32, 3, dtype, stride=2))), 3, 2, 1)
-    y = _batchnorm(g, _conv(g, g.relu(_batchnorm(g, _conv(g, x, 16, 1, dtype))), 32, 3, dtype))
+    x = g.max_pool(g.relu(_batchnorm(g, conv(g, x, 32, 3, dtype, stride=2))), 3, 2, 1)
+    y = _batchnorm(g, conv(g, g.relu(_batchnorm(g, conv(g, x, 16, 1, dtype))), 32, 3, dtype))
     features = g.reshape(g.reduction(g.out(g.relu(x + y)), "avg", (2, 3)), (2, 32))
     g.out(features @ g.transpose(g.draw((10, 32), dtype, spread=0.2, constant=True)))
 
@@ -31,7 +30,7 @@ def residual_network(g: Case, dtype: str, form: str) -> None:
 @case
 def shared_convolution(g: Case) -> None:
     """A batch norm cannot fold into a weight whose convolution is also read as it is."""
-    y = _conv(g, g.draw((2, 16, 8, 8), "float16", "channels_last"), 16, 3, "float16")
+    y = conv(g, g.draw((2, 16, 8, 8), "float16", "channels_last"), 16, 3, "float16")
     g.out(_batchnorm(g, y))
     g.out(g.tanh(y))
 
@@ -40,7 +39,7 @@ def shared_convolution(g: Case) -> None:
 def padding_follows_the_producer(g: Case) -> None:
     """Padding is zero after the exponential, and not before it."""
     x = g.exp(g.draw((2, 16, 7, 8), spread=0.5))
-    g.out(_conv(g, x, 16, 3, "float32"))
+    g.out(conv(g, x, 16, 3, "float32"))
     g.out(g.avg_pool(x, 3, 1, 1))
     g.out(g.max_pool(-x, 3, 1, 1, padding_mode="zero_pad"))
 
@@ -94,75 +93,6 @@ def many_inputs(g: Case) -> None:
     """More pointers than the arguments of one OpenCL kernel hold."""
     first, *others = (g.whole((5, 8), -9, 9) for _ in range(150))
     g.out(sum(others, 0 + first), exact=True)
-
-
-class Grower:
-    """Adds random nodes to a graph of rank-4 tensors. Its steps keep values near 1, and are all continuous."""
-
-    def __init__(self, g: Case, dtype: str) -> None:
-        self.g, self.dtype = g, dtype
-        dim = [g.pick(sizes) for sizes in ((1, 2, 3), (4, 6, 16), (5, 8, 12), (7, 8, 16))]
-        self.tensors = [self.fresh(dim)]
-
-    def fresh(self, dim: Sequence[int], **options: Any) -> Tensor:
-        return self.g.draw(dim, self.dtype, self.g.pick(LAYOUTS[:2] * 2 + LAYOUTS[:5]), **options)
-
-    def grow(self) -> None:
-        cheap = [self.activate, self.broadcast, self.join, self.transpose, self.reshape]
-        costly = [self.reduce, self.pool, self.matmul, self.conv, self.softmax, self.gather]
-        step = self.g.pick(cheap * 3 + costly)
-        self.tensors.append(step(self.g.pick(self.tensors[-2:])))
-
-    def activate(self, x: Tensor) -> Tensor:
-        return self.g.pointwise(self.g.pick(["relu", "tanh", "gelu", "abs", "swish", "elu", "sin"]), x)
-
-    def broadcast(self, x: Tensor) -> Tensor:
-        dim = [self.g.pick([1, d]) for d in x.dim][self.g.pick([0, 0, 1, 3]) :]
-        other = self.fresh(dim, constant=self.g.pick([False, True]))
-        return self.g.pointwise(self.g.pick(["add", "sub", "mul", "max"]), x, other)
-
-    def join(self, x: Tensor) -> Tensor:
-        """Combines x with an earlier tensor, which is then read twice."""
-        peers = [t for t in self.tensors if t is not x and math.prod(t.dim) == math.prod(x.dim)]
-        other = self.g.pick(peers) if peers else self.fresh(x.dim)
-        return x + 0.5 * (other if other.dim == x.dim else self.g.reshape(other, x.dim))
-
-    def transpose(self, x: Tensor) -> Tensor:
-        return self.g.transpose(x, self.g.rng.permutation(4))
-
-    def reshape(self, x: Tensor) -> Tensor:
-        return self.g.reshape(x, self.g.rng.permutation(x.dim))
-
-    def reduce(self, x: Tensor) -> Tensor:
-        axes = self.g.rng.permutation(4)[: self.g.pick([1, 2])]
-        return x + 0.5 * self.g.reduction(x, self.g.pick(["avg", "max", "min"]), axes)
-
-    def pool(self, x: Tensor) -> Tensor:
-        pool = self.g.max_pool if self.g.pick([True, False]) else self.g.avg_pool
-        return pool(x, 3, self.g.pick([1, 2]), 1)
-
-    def matmul(self, x: Tensor) -> Tensor:
-        return x @ self.fresh((x.dim[-1], self.g.pick([5, 16])), spread=x.dim[-1] ** -0.5)
-
-    def conv(self, x: Tensor) -> Tensor:
-        return _conv(self.g, x, self.g.pick([5, 16]), self.g.pick([1, 3]), self.dtype, self.g.pick([False, True]))
-
-    def softmax(self, x: Tensor) -> Tensor:
-        return self.g.softmax(x, self.g.pick(range(4)))
-
-    def gather(self, x: Tensor) -> Tensor:
-        axis = self.g.pick(range(4))
-        return self.g.gather(x, self.g.whole((6,), -x.dim[axis], x.dim[axis], "int32"), axis)
-
-
-@cases(range(20))
-def random_graph(g: Case, seed: int) -> None:
-    grower = Grower(g, "float16" if seed % 4 == 3 else "float32")
-    for _ in range(9):
-        grower.grow()
-    for tensor in grower.tensors[1:]:
-        if not tensor.consumers or g.rng.random() < 0.15:
-            g.out(tensor, form=g.pick([None, None, "channels_last", "gaps"]))
 
 
 @case

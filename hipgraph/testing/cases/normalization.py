@@ -3,7 +3,7 @@
 import numpy as np
 
 from hipgraph.graph.layout import Dims
-from hipgraph.testing.cases.case import Case, case, cases
+from hipgraph.testing.cases.case import Case, case, cases, wide
 
 LAST, PACKED = "channels_last", "packed"
 
@@ -19,9 +19,8 @@ LAST, PACKED = "channels_last", "packed"
 )
 def batchnorm(g: Case, dtype: str, form: str, dim: Dims, constant: bool) -> None:
     x, channels = g.draw(dim, dtype, form), dim[1:2]
-    wide = "float64" if dtype == "float64" else "float32"
-    mean, scale, bias = (g.draw(channels, wide, constant=constant) for _ in range(3))
-    spread = g.uniform(channels, 0.2, 3, wide, constant=constant)
+    mean, scale, bias = (g.draw(channels, wide(dtype), constant=constant) for _ in range(3))
+    spread = g.uniform(channels, 0.2, 3, wide(dtype), constant=constant)
     g.out(g.batchnorm_inference(x, mean, spread, scale, bias))
     epsilon = 1e-3 if constant else g.parameter(0.1, "float32")
     g.out(g.batchnorm_inference_variance_ext(x, mean, spread, scale, bias, epsilon), form=PACKED)
@@ -44,8 +43,7 @@ LAYERNORMS = {
 def layernorm(g: Case, dtype: str, form: str, dim: Dims, scale_dim: Dims) -> None:
     x = g.draw(dim, dtype, form, mean=1)
     scale, bias = (g.draw(scale_dim, dtype, constant=form == PACKED) for _ in range(2))
-    for result in g.layernorm(x, scale, bias, forward_phase="training"):
-        g.out(result)
+    g.outs(g.layernorm(x, scale, bias, forward_phase="training"))
 
 
 @case

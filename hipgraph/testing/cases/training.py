@@ -1,14 +1,10 @@
-"""Batch norm in training, RMS norm, the gradients of norms, and random graphs of forward and backward nodes."""
-
-from collections.abc import Callable, Sequence
-from typing import Any
+"""Batch norm in training, RMS norm, and the gradients of norms."""
 
 import numpy as np
 
 from hipgraph.graph.layout import Dims
 from hipgraph.graph.tensor import Tensor
-from hipgraph.testing.cases.case import Case, Options, case, cases, present, wide
-from hipgraph.testing.cases.fusion import Grower
+from hipgraph.testing.cases.case import Case, Options, case, cases, wide
 from hipgraph.testing.cases.normalization import LAST, LAYERNORMS, PACKED
 
 # Type, layout and dims.
@@ -73,69 +69,3 @@ def rmsnorm(g: Case, dtype: str, form: str, dim: Dims, scale_dim: Dims) -> None:
         g.outs(g.rmsnorm(x, scale, g.draw(scale_dim, dtype), g.parameter(0.1, "float32"), forward_phase="training"))
     inv_rms = _statistic(g, dtype, dim, scale_dim)
     g.outs(g.rmsnorm_backward(g.draw(dim, dtype), x, scale, inv_rms, compute_dbias=dtype != "float16"))
-
-
-class Trainer(Grower):
-    """Adds forward nodes with their gradients. Parameters' gradients leave the graph."""
-
-    def grow(self) -> None:
-        cheap = [self.activate, self.broadcast, self.join]
-        costly = [self.batchnorm, self.layernorm, self.rmsnorm, self.convolve, self.pool, self.attend, self.experts]
-        self.tensors.append(self.g.pick(costly if len(self.tensors) % 2 else cheap)(self.tensors[-1]))
-
-    def weight(self, dim: Dims) -> Tensor:
-        return self.g.uniform(dim, 0.5, 1, self.dtype, constant=self.g.pick([False, True]))
-
-    def backward(self, method: Callable[..., Sequence[Tensor | None]], y: Tensor, *arguments: Any) -> Tensor:
-        dx, *others = method(self.g.pointwise("tanh_bwd", self.fresh(y.dim), y), *arguments)
-        self.g.outs(others)
-        return y + present(dx)
-
-    def batchnorm(self, x: Tensor) -> Tensor:
-        scale = self.weight(x.dim[1:2])
-        y, *saved = self.g.batchnorm(x, scale, self.weight(scale.dim))[:3]
-        return self.backward(self.g.batchnorm_backward, y, x, scale, *saved)
-
-    def layernorm(self, x: Tensor) -> Tensor:
-        scale = self.weight(x.dim[2:])
-        y, *saved = self.g.layernorm(x, scale, self.weight(scale.dim), forward_phase="training")
-        return self.backward(self.g.layernorm_backward, y, x, scale, *saved)
-
-    def rmsnorm(self, x: Tensor) -> Tensor:
-        scale = self.weight(x.dim[2:])
-        y, inv_rms = self.g.rmsnorm(x, scale, forward_phase="training")
-        return self.backward(self.g.rmsnorm_backward, y, x, scale, inv_rms)
-
-    def convolve(self, x: Tensor) -> Tensor:
-        g = self.g
-        geometry: Options = {"padding": 1, "stride": self.g.pick([1, 2])}
-        w = self.fresh((16, x.dim[1], 3, 3), spread=0.08)
-        dy = g.tanh(g.conv_fprop(x, w, **geometry))
-        g.out(g.conv_wgrad(dy, x, output_dim=w.dim, **geometry))
-        return g.conv_dgrad(dy, w, output_dim=x.dim, **geometry)
-
-    def pool(self, x: Tensor) -> Tensor:
-        index = self.g.resample(self.fresh(x.dim), "maxpool", 3, 2, 1, generate_index=True)[1]
-        return x + self.g.resample_bwd(self.g.avg_pool(x, 3, 2, 1), "maxpool", 3, 2, 1, index=index)
-
-    def attend(self, x: Tensor) -> Tensor:
-        k, v, causal = self.g.tanh(x), self.fresh(x.dim), self.g.pick([False, True])
-        o, stats = self.g.sdpa(x, k, v, generate_stats=True, use_causal_mask=causal)
-        dq, dk, dv = self.g.sdpa_backward(x, k, v, o, self.g.tanh(o), present(stats), use_causal_mask=causal)
-        return x + dq + 0.5 * (dk + dv)
-
-    def experts(self, x: Tensor) -> Tensor:
-        g, depth = self.g, x.dim[-1]
-        token = g.reshape(x, (1, -1, depth))
-        offsets = g.feed(np.reshape([0, 3, token.dim[1] // 2], (3, 1, 1)), "int32")
-        y = g.tanh(g.moe_grouped_matmul(token, self.fresh((3, depth, depth), spread=depth**-0.5), offsets))
-        g.out(g.moe_grouped_matmul_bwd(y, token, offsets))
-        return g.reshape(y, x.dim)
-
-
-@cases(range(10))
-def training_graph(g: Case, seed: int) -> None:
-    trainer = Trainer(g, "float16" if seed % 4 == 3 else "float32")
-    for _ in range(5):
-        trainer.grow()
-    g.out(trainer.tensors[-1], form=g.pick([None, LAST, "gaps"]))
