@@ -71,11 +71,11 @@ class Jitted:
         key = _key(args, values, arrays), (named and _key(named, values, arrays)) or None
         try:
             entry = self._entries.get(key)
-        except TypeError as error:
+        except (TypeError, ValueError) as error:
             raise bad_argument(f"an argument that is not an array must be hashable: {error}") from None
         if entry is None:
             with self._lock:
-                entry = self._entries.get(key) or self._entries.keep(key, self._entry(args, named, values, arrays))
+                entry = self._entries.get(key) or self._entries.keep(key, self._entry(args, named, arrays))
         plan, picks, returned = entry
         results = plan.run([values[pick] for pick in picks], [arrays[pick] for pick in picks])
         return (
@@ -84,8 +84,8 @@ class Jitted:
             else _mapped(returned, _Slot.__instancecheck__, results.__getitem__)
         )
 
-    def _entry(self, args: Sequence[Any], named: Mapping[str, Any], values: list[Any], arrays: list[Bound]) -> _Entry:
-        forms = [describe(value) for value in values]
+    def _entry(self, args: Sequence[Any], named: Mapping[str, Any], arrays: list[Bound]) -> _Entry:
+        forms = [describe(bound.array) for bound in arrays]
         trace = self._trace(args, named, forms)
         if self._dynamic:
             # The rules of override shapes refuse a few arrays, such as those with other gaps, and a few ops.

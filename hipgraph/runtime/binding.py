@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from hipgraph.graph import layout
 from hipgraph.graph.layout import Shape
-from hipgraph.plugin import SMALL_TYPES, ArrayForm, ArrayKind, DataType, Memory, Stream, TensorInfo
+from hipgraph.plugin import HOST, SMALL_TYPES, ArrayForm, ArrayKind, DataType, Memory, Stream, TensorInfo
+from hipgraph.plugin.device import shape_of, strided
 from hipgraph.runtime.arrays import NUMPY, bad_argument, decode, native
 from hipgraph.runtime.discovery import describe_failure
 
@@ -27,10 +28,20 @@ def bind_array(tensor: TensorInfo, value: Any, stream: Stream, is_read_once: boo
     try:
         kind, array = native(_scalar_array(tensor, value) if tensor.is_runtime_scalar else value, stream)
         if is_read_once and kind is NUMPY and not array.flags.aligned:  # as when it lies inside a network message
-            array = array.copy("K")
+            array = _aligned(array)
         return Bound(kind, array, *kind.inspect(array))
     except Exception as error:
         raise bad_argument(f"tensor {tensor}: {describe_failure(error)}") from error
+
+
+def _aligned(array: NDArray[Any]) -> NDArray[Any]:
+    """A copy with the same strides, or a dense one if they are not whole elements."""
+    if any(stride % array.itemsize for stride, d in zip(array.strides, array.shape, strict=True) if d > 1):
+        return array.copy("K")
+    shape = shape_of(array)
+    copy = strided(HOST.allocate(layout.span(shape) * array.itemsize), shape, array.dtype)
+    copy[...] = array
+    return copy
 
 
 def _scalar_array(tensor: TensorInfo, value: Any) -> NDArray[Any]:

@@ -212,6 +212,12 @@ def test_misaligned_arrays_work_after_aligned_ones(engine):
         assert np.array_equal(y, wanted)
 
 
+def test_the_copy_of_an_input_at_an_odd_address_keeps_its_strides():
+    x = np.frombuffer(bytearray(193), np.float32, offset=1).reshape(6, 8)[::-1, ::2]
+    x[...] = whole(6, 4)
+    assert np.array_equal(chain(x).build("numpy")(x)["y"], abs(2 - x))
+
+
 def misaligned(array):
     copy = HOST.allocate(array.nbytes + 4)[4:].view(array.dtype).reshape(array.shape)
     copy[...] = array

@@ -96,6 +96,11 @@ def test_mistakes_are_named(function, argument, message):
         hg.jit(function)(argument)
 
 
+def test_a_buffer_is_no_argument():
+    with pytest.raises(hg.ExecutionError, match="must be hashable"):
+        hg.jit(lambda g, x: x)(memoryview(bytearray(4)))
+
+
 def test_dynamic_sizes_share_a_few_builds(engine, builds):
     f, w = hg.jit(affine.__wrapped__, dynamic=True, engine=engine), whole(6, 5)
     for rows in [*range(3, 17), 2, 9]:
@@ -147,3 +152,11 @@ def test_methods_named_tuples_and_arrays_without_axes():
     given = pair(np.float32([1, 2]), np.array(5, np.float32))
     results = [Scaler(factor).spread(given) for factor in (2, 3)]
     assert [(result.low.tolist(), result.high.tolist()) for result in results] == [([2, 4], [6, 7]), ([3, 6], [6, 7])]
+
+
+def test_arrays_inside_a_message_may_have_any_strides():
+    message = np.frombuffer(bytearray(193), np.float32, offset=1).reshape(6, 8)
+    records = np.zeros((6, 8), [("tag", np.uint8), ("value", np.float32)])
+    message[...] = records["value"] = whole(6, 8)
+    for x in (message[::2, ::2], message[::-1], np.broadcast_to(message[0], (3, 8)), records["value"]):
+        assert_array_equal(hg.jit(lambda g, x: -x, engine="numpy")(x), -x)
