@@ -22,9 +22,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         say(f"hipgraph: error: {error}", sys.stderr)
     except MemoryError as error:
         say(f"hipgraph: error: out of memory. {error}", sys.stderr)
-    except BrokenPipeError:
+    except OSError as error:  # from standard output, since each file's own errors are FormatErrors
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
-        return 141
+        if isinstance(error, BrokenPipeError):
+            return 141
+        say(f"hipgraph: error: {error}", sys.stderr)
     except KeyboardInterrupt:
         return 130
     return 2

@@ -9,7 +9,7 @@ import numpy as np
 from onnx import NodeProto, defs, helper
 from onnx.backend import base
 
-from hipgraph.errors import ExecutionError
+from hipgraph.errors import ExecutionError, reason
 from hipgraph.graph.tensor import integer
 from hipgraph.onnx.importer import Importer
 from hipgraph.onnx.model import Model, Source
@@ -62,7 +62,12 @@ class PreparedModel(base.BackendRep):
         """Takes NumPy arrays, in the model's order or by name. The results may be indexed in both ways too."""
         if kwargs:
             raise ExecutionError(f"run takes no argument {next(iter(kwargs))!r}", "BAD_PARAM")
-        arrays = self._arrays(inputs)
+        try:
+            return self._run(self._arrays(inputs))
+        except MemoryError as error:
+            raise ExecutionError(f"out of memory: {reason(error)}", "ALLOC_FAILED") from error
+
+    def _run(self, arrays: Mapping[str, Array]) -> tuple[Any, ...]:
         plan, outputs = self._program(arrays)
         made: dict[str, Array] = {}
         if plan:
@@ -84,7 +89,7 @@ class PreparedModel(base.BackendRep):
         info = self._inputs[name]
         if not info.type.HasField("tensor_type"):
             return np.empty(0)  # the import declines it, with all else that it must
-        array, dtype = np.asarray(given), element_type(info)
+        array, dtype = _array(name, given), element_type(info)
         if (array.dtype != dtype and dtype.kind != "O") or not fits(array.shape, info):
             raise ExecutionError(
                 f"input {name!r} must be {dtype} {declared_dims(info)}, got {array.dtype} {list(array.shape)}",
@@ -140,7 +145,7 @@ class Backend(base.Backend):
         if not isinstance(inputs, Mapping) and len(inputs) != len(names):
             raise ExecutionError(f"the node takes the inputs {names}, got {len(inputs)}", "BAD_PARAM")
         given = inputs if isinstance(inputs, Mapping) else dict(zip(names, inputs, strict=True))
-        codes = {name: helper.np_dtype_to_tensor_dtype(np.asarray(array).dtype) for name, array in given.items()}
+        codes = {name: _type_code(name, _array(name, array)) for name, array in given.items()}
         sources = [helper.make_tensor_value_info(name, code, None) for name, code in codes.items()]
         results = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
         opset = helper.make_opsetid(node.domain, kwargs.pop("opset_version", defs.onnx_opset_version()))
@@ -150,6 +155,22 @@ class Backend(base.Backend):
     @classmethod
     def supports_device(cls, device: str) -> bool:
         return any(own.id == _device_id(device) for status in engines() for own in status.devices)
+
+
+def _array(name: str, given: Any) -> Array:
+    try:
+        if isinstance(given, np.ma.MaskedArray):
+            raise ValueError("its mask would be ignored")
+        return np.asarray(given)
+    except Exception as error:  # each library refuses in its own way
+        raise ExecutionError(f"input {name!r} is not a plain array: {reason(error)}", "BAD_PARAM") from error
+
+
+def _type_code(name: str, array: Array) -> int:
+    try:
+        return helper.np_dtype_to_tensor_dtype(array.dtype)
+    except ValueError:
+        raise ExecutionError(f"input {name!r} has the type {array.dtype}, which ONNX lacks", "BAD_PARAM") from None
 
 
 def _device_id(device: object) -> object:

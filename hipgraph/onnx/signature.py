@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from onnx import ValueInfoProto
 
 from hipgraph.api import Graph
-from hipgraph.errors import InvalidGraphError, NotSupportedError
+from hipgraph.errors import FormatError, InvalidGraphError, NotSupportedError, reason
 from hipgraph.graph.tensor import Tensor, integer, integers
 from hipgraph.onnx.importer import Importer
 from hipgraph.onnx.model import Model, Source
@@ -34,7 +34,10 @@ def finish(importer: Importer, outputs: Mapping[str, Value | None]) -> dict[str,
     for name, value in outputs.items():
         with importer.declining("output", name):
             if value:
-                tensor = value.on(graph)
+                try:
+                    tensor = value.on(graph)
+                except MemoryError as error:  # a constant takes no room until it is stored
+                    raise FormatError(f"output {name!r}: {reason(error)}") from None
                 if not tensor.producer or not tensor.is_virtual:
                     tensor = graph.identity(tensor, name=name)
                 made[name] = tensor.set_output().set_name(name)

@@ -39,6 +39,16 @@ def test_python_m_gives_the_exit_status(cli):
     assert subprocess.run([*command, "absent.json"], capture_output=True).returncode == 2
 
 
+def test_standard_output_may_be_closed_or_unwritable(cli, monkeypatch):
+    path = save_sum()
+    monkeypatch.setattr(sys, "stdout", None)
+    assert cli("describe", path).code == 0
+    with open(os.open(path, os.O_RDONLY), "w") as unwritable:
+        monkeypatch.setattr(sys, "stdout", unwritable)
+        outcome = cli("describe", path)
+    assert outcome.code == 2 and "Bad file descriptor" in outcome.err
+
+
 def test_describe_shows_a_graph_that_validate_refuses(cli):
     contents = json.loads(Path(save_sum()).read_text())
     contents["tensors"][0]["dims"] = [2, 5]

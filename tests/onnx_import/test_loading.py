@@ -9,6 +9,7 @@ from onnx_import.small_models import checked, model_of, normal, onnx
 
 import hipgraph as hg
 from hipgraph.cli import main
+from hipgraph.plugin import HOST
 
 
 def dense():
@@ -167,6 +168,27 @@ def test_the_backend_runs_a_node_and_takes_empty_inputs():
     node = onnx.helper.make_node("Concat", ["past", "new"], ["all"], axis=0)
     assert hg.onnx.Backend.run_node(node, [np.ones((0, 2), "f"), np.ones((1, 2), "f")])[0].tolist() == [[1, 1]]
     assert hg.onnx.Backend.supports_device("CPU") and not hg.onnx.Backend.supports_device("CUDA:99")
+
+
+def test_a_constant_output_that_finds_no_memory_gives_our_error(monkeypatch):
+    monkeypatch.setattr("hipgraph.onnx.limits.COMPUTED_ELEMENTS", 2**60)
+    monkeypatch.setattr(HOST, "memory_bytes", 2**62)
+    model = onnx.parser.parse_model(
+        f"""<ir_version: 9, opset_import: ["": 18]>
+        g () => (float[n] y) <int64[1] size = {{{2**58}}}> {{ y = ConstantOfShape(size) }}"""
+    )
+    with pytest.raises(hg.FormatError, match="output 'y': Unable to allocate"):
+        hg.onnx.load(model)
+    with pytest.raises(hg.ExecutionError, match="out of memory"):
+        hg.onnx.Backend.prepare(model).run([])
+
+
+@pytest.mark.parametrize("given", [[[1.0], [1.0, 2.0]], np.ma.ones((1, 4), "f"), np.ones((1, 4), ">f4")])
+def test_the_backend_refuses_what_is_no_plain_array(given):
+    with pytest.raises(hg.ExecutionError, match="input 'x'"):
+        hg.onnx.Backend.prepare(dense()).run([given])
+    with pytest.raises(hg.ExecutionError, match="input 'x'"):
+        hg.onnx.Backend.run_node(onnx.helper.make_node("Relu", ["x"], ["y"]), [given])
 
 
 @pytest.mark.parametrize(
