@@ -63,6 +63,10 @@ def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> dict[T, R]:
     distinct = list(dict.fromkeys(items))
     pool = ThreadPoolExecutor(usable_cores())
     try:
-        return dict(zip(distinct, pool.map(function, distinct), strict=True))
+        try:
+            results = pool.map(function, distinct)
+        except RuntimeError:  # a pool takes no work once the main thread has ended, though a server's threads go on
+            results = map(function, distinct)
+        return dict(zip(distinct, results, strict=True))
     finally:
         pool.shutdown(cancel_futures=True)

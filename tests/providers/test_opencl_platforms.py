@@ -173,3 +173,8 @@ def test_a_real_device_runs_by_name_from_the_command_line(engine, tmp_path, caps
     relu().save(tmp_path / "relu.json")
     assert cli.main(["run", str(tmp_path / "relu.json"), "--device", "opencl:{}:{}".format(*place), "--check"]) == 0
     assert "ran on opencl" in capsys.readouterr().out
+
+
+def test_a_runtime_with_no_device_is_unavailable_with_the_likely_cure(machine):
+    machine(platform("Portable Computing Language"))
+    assert "POCL_CACHE_DIR" in status().reason

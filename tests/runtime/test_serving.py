@@ -263,3 +263,47 @@ def test_ctrl_c_from_a_terminal_while_kernels_compile_leaves_the_cache_usable(en
     printed = python(INTERRUPT_THE_COMPILER, ENGINE=engine, HIPGRAPH_CACHE_DIR=tmp_path, HIPGRAPH_PROVIDERS=providers)
     assert printed == ["32.0"]
     assert not list(tmp_path.rglob("tmp*"))
+
+
+AFTER_THE_MAIN_THREAD = """
+import threading, numpy, pyopencl, pyopencl.array, pyopencl.tools, hipgraph
+queue = pyopencl.CommandQueue(pyopencl.create_some_context(False))
+pool = pyopencl.tools.MemoryPool(pyopencl.tools.ImmediateAllocator(queue))
+
+def serve():
+    threading.main_thread().join()
+    x = pyopencl.array.to_device(queue, numpy.ones(2, "float32"), allocator=pool)
+    print(hipgraph.jit(lambda g, x: -x)(x).get().tolist())
+
+hipgraph.jit(lambda g, x: x + x, device=queue)(numpy.ones(2, "float32"))
+threading.Thread(target=serve).start()
+"""
+
+
+@pytest.mark.parametrize("engine", ["opencl"], indirect=True)
+def test_a_thread_builds_and_calls_after_the_main_one_has_ended(engine, python):
+    assert python(AFTER_THE_MAIN_THREAD, HIPGRAPH_PROVIDERS=f"numpy,{engine}") == ["[-1.0, -1.0]"]
+
+
+OUT_OF_MEMORY = """
+import resource, numpy, pyopencl, pyopencl.array, hipgraph
+cpu = next(d for p in pyopencl.get_platforms() for d in p.get_devices() if d.type & pyopencl.device_type.CPU)
+queue, x = pyopencl.CommandQueue(pyopencl.Context([cpu])), numpy.ones((8192, 1), "float32")
+g = hipgraph.Graph()
+column = g.tensor_like(x)
+(column + g.transpose(column, (1, 0))).set_output()
+plan = g.build("opencl", queue)
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + 3 * 2**27, resource.getrlimit(resource.RLIMIT_AS)[1]))
+for given in (x, pyopencl.array.to_device(queue, x)):
+    try:
+        held = plan(given), plan(given)
+    except hipgraph.ExecutionError as error:
+        print(error.status)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize("engine", ["opencl"], indirect=True)
+def test_an_opencl_cpu_that_runs_out_of_memory_raises(engine, python):
+    assert python(OUT_OF_MEMORY, HIPGRAPH_PROVIDERS=f"numpy,{engine}") == ["ALLOC_FAILED\nALLOC_FAILED"]

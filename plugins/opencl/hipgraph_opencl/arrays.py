@@ -16,10 +16,9 @@ class OpenclArrays(ArrayKind):
 
     def inspect(self, array: Any) -> tuple[ArrayForm, int, Memory]:
         from hipgraph_opencl.contexts import device_for
-        from hipgraph_opencl.device import Block
 
-        cl, buffer = sys.modules["pyopencl"], array.base_data
-        form = device_for(array.queue or array.context).id, array.dtype, array.shape, array.strides
+        cl, buffer, device = sys.modules["pyopencl"], array.base_data, device_for(array.queue or array.context)
+        form = device.id, array.dtype, array.shape, array.strides
         if not array.size:
             return (*form, True), 0, None
         if not isinstance(buffer, cl.MemoryObjectHolder):
@@ -28,28 +27,34 @@ class OpenclArrays(ArrayKind):
         start = int(array.offset + sum(reach for reach in reaches if reach < 0))
         if start < 0 or start + sum(map(abs, reaches)) + array.dtype.itemsize > buffer.size:
             raise ExecutionError(f"its offset and strides reach outside its buffer of {buffer.size:,} bytes")
-        memory = Region(Block(buffer, array.events), start)
+        memory = Region(device.borrow(buffer, array.events), start)
         return (*form, not buffer.flags & cl.mem_flags.READ_ONLY), _address(buffer) + start, memory
 
     def empty(self, tensor: TensorInfo, like: Any, stream: Stream) -> Any:
+        from hipgraph_opencl.contexts import device_for
+
         cl, size, queue = sys.modules["pyopencl"], tensor.data_type.itemsize, stream or like.queue
         # A pool hands out bytes that work on its own queue may still be using.
         allocator = like.allocator if queue == like.queue else None
-        nbytes = tensor.nbytes
+        nbytes, owner = tensor.nbytes, queue or like.context
         return cl.array.Array(
-            queue or like.context,
+            owner,
             tensor.dim,
             tensor.data_type.numpy,
             allocator=allocator,
-            data=allocator(nbytes) if allocator else cl.Buffer(like.context, cl.mem_flags.READ_WRITE, nbytes),
+            data=allocator(nbytes)
+            if allocator
+            else cl.Buffer(like.context, device_for(owner).queue.buffer_flags, nbytes),
             offset=layout.origin(tensor.shape) * size,
             strides=tuple(stride * size for stride in tensor.stride),
         )
 
     def current_stream(self, array: Any) -> Stream:
+        if array.queue:
+            return array.queue
         from hipgraph_opencl.contexts import device_for
 
-        return array.queue or device_for(array.context).stream(None)
+        return device_for(array.context).stream(None)
 
 
 def _address(buffer: Any) -> int:

@@ -43,9 +43,13 @@ class OpenclDevice(Device):
         self.max_block_bytes, self.memory_bytes = queue.max_buffer_bytes, queue.native.global_mem_size
 
     def allocate(self, nbytes: int) -> Block:
-        block = Block(cl.Buffer(self.queue.commands.context, cl.mem_flags.READ_WRITE, nbytes), [])
+        block = Block(cl.Buffer(self.queue.commands.context, self.queue.buffer_flags, nbytes), [])
         live.add(block)
         return block
+
+    def borrow(self, buffer: Any, events: list[Any]) -> Block:
+        """For a caller's array."""
+        return Block(buffer, events)
 
     def upload(self, memory: Region, data: Bytes, stream: Stream) -> None:
         block = memory.block

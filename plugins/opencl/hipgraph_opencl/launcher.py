@@ -120,6 +120,9 @@ class DeviceLauncher(Launcher):
             for block in (*arenas, *(memories[slot].block for slot in results)):
                 block.written_by(done, awaited)
             if fragile := [block for block in blocks if block.is_fragile]:
-                _keeper.submit(lambda _: done.wait(), fragile)
+                try:
+                    _keeper.submit(lambda _: done.wait(), fragile)
+                except RuntimeError:  # it takes no work once the main thread has ended
+                    done.wait()
 
         return run

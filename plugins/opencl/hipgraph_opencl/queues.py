@@ -26,6 +26,7 @@ _CURE = (
     "install a runtime that works here, such as Debian's pocl-opencl-icd or conda-forge's pocl, "
     "and pip uninstall pocl-binary-distribution if pyopencl[pocl] brought it"
 )
+_NO_DEVICE = "it found no device. PoCL has none if it cannot write its cache; set POCL_CACHE_DIR to a writable folder"
 
 
 class Queue:
@@ -39,6 +40,8 @@ class Queue:
         self.is_cpu = bool(native.type & cl.device_type.CPU) and not native.type & cl.device_type.GPU
         self.has_doubles = bool(native.double_fp_config)
         self.max_buffer_bytes: int = native.max_mem_alloc_size // 256 * 256
+        # PoCL would allocate at first use, and abort if it could not.
+        self.buffer_flags = cl.mem_flags.READ_WRITE | (cl.mem_flags.ALLOC_HOST_PTR if self.is_cpu else 0)
         self.dialect: Dialect = CPU if self.is_cpu else NVIDIA if _is_recent_nvidia(native) else GPU
         self.target = Target(
             is_gpu=not self.is_cpu,
@@ -156,8 +159,8 @@ def listed() -> list[Listed]:
 def queues() -> dict[str, Queue]:
     """Those that work, by device id, with discrete GPUs first."""
     usable = [queue for _, queue in listed() if not queue.defect]
-    if listed() and not usable:
-        raise NotSupportedError("; ".join(map(str, listed())))
+    if not usable:
+        raise NotSupportedError("; ".join(map(str, listed())) or _NO_DEVICE)
     return {queue.device.id: queue for queue in sorted(usable, key=lambda queue: not queue.device.is_discrete)}
 
 
