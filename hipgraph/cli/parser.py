@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from hipgraph.cli import conformance, inspection, new_provider, running
+from hipgraph.cli import cache, conformance, inspection, new_provider, running
 from hipgraph.cli.terminal import say
 
 
@@ -41,6 +41,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add(inspection.validate)
     add(inspection.convert, "IN").add_argument("target", metavar="OUT", help="JSON if it ends in .json, else binary")
     add(new_provider.new_provider, None).add_argument("name", metavar="NAME", help="such as acme")
+    add(cache.cache, None).add_argument("action", choices=["info", "clear"])
 
     draw, run, bench = add(inspection.draw), add(running.run), add(running.bench)
     draw.add_argument("target", metavar="OUT.svg")

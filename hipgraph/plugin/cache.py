@@ -14,11 +14,17 @@ import platformdirs
 T = TypeVar("T")
 R = TypeVar("R")
 MAX_BYTES = 2**30
+_DIGIT = "[0-9a-f]"
 _SHARDS = 256  # folders, by the first byte of the key; each is trimmed on its own, so no write scans the whole
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("HIPGRAPH_CACHE_DIR") or platformdirs.user_cache_dir("hipgraph")) / "kernels"
+
+
+def entries() -> Iterable[Path]:
+    """By the form of their names, since the folder is the user's choice and may hold other files."""
+    return cache_folder().glob(f"{_DIGIT * 2}/{_DIGIT * 62}")
 
 
 def cached(key: Iterable[object], make: Callable[[], bytes]) -> bytes:

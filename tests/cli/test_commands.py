@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import hipgraph as hg
+from hipgraph.plugin.cache import cache_folder, cached
 
 A, B = np.arange(6, dtype=np.float32).reshape(2, 3), np.full((2, 3), 10, np.float32)
 
@@ -23,6 +24,18 @@ def save_sum(path="sum.json", names=("a", "b", "c"), data_type="float32", stride
     (a + b).set_output(True).set_name(names[2]).set_uid(3)
     g.save(path)
     return path
+
+
+def test_the_cache_is_shown_and_cleared_of_its_own_files_alone(cli, monkeypatch, tmp_path):
+    monkeypatch.setenv("HIPGRAPH_CACHE_DIR", str(tmp_path))
+    assert "holds 0 entries" in cli("cache", "info").out
+    for key in range(3):
+        cached([key], lambda: bytes(2**19))
+    (other := next(cache_folder().iterdir()) / "notes.txt").write_text("kept")
+    assert cli("cache", "info").out == f"{cache_folder()}: holds 3 entries, 1.5 MiB\n"
+    assert "removed 3 entries" in cli("cache", "clear").out
+    assert cached([0], lambda: b"anew") == b"anew"
+    assert other.read_text() == "kept"
 
 
 def test_engines_lists_devices_as_text_and_json(cli):
