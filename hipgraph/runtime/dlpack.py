@@ -8,7 +8,7 @@ from typing import Any
 from hipgraph.plugin import HOST, ArrayKind, Stream
 
 _FAMILIES = {1: "cpu", 2: "cuda", 3: "cpu", 10: "rocm", 11: "cpu", 13: "cuda"}  # 3 and 11 are pinned, 13 is managed
-_FLAGS_OFFSET, _READ_ONLY = 24, 1  # in a DLManagedTensorVersioned
+_FLAGS_OFFSET, _READ_ONLY, _IS_COPIED = 24, 1, 2  # in a DLManagedTensorVersioned
 _capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
 
 
@@ -19,9 +19,9 @@ def device_of(array: Any) -> str:
 
 
 def is_read_only(array: Any, kind: ArrayKind, stream: Stream) -> bool:
-    """Whether its producer marks it so when `kind` adopts it. CuPy takes no notice of the mark."""
+    """Whether its producer marks it so, or hands over a copy, when `kind` adopts it. CuPy notices neither."""
     kind.adopt(export := _Export(array), device_of(array), stream)
-    return bool(export.flags & _READ_ONLY)
+    return bool(export.flags & (_READ_ONLY | _IS_COPIED))
 
 
 class _Export:

@@ -157,7 +157,8 @@ class Plan:
         check_disjoint(route.tensors, bound, first_output)
         for slot in range(first_output, len(bound)):
             if bound[slot].array is not values[slot] and dlpack.is_read_only(values[slot], bound[slot].kind, handle):
-                raise bad_argument(f"tensor {route.tensors[slot]} is an output, but the array is read-only")
+                cause = "the array is read-only, or exports only a copy"
+                raise bad_argument(f"tensor {route.tensors[slot]} is an output, but {cause}")
         operands = self._operands(route, bound)
         scratch = None if workspace is None else self._workspace(workspace, route, bound, handle)
         if scratch:

@@ -175,6 +175,17 @@ def test_pinned_memory_of_a_gpu_is_the_hosts(code):
     assert np.array_equal(chain().build("numpy")(x)["y"], abs(2 - X))
 
 
+def test_an_output_that_exports_a_copy_is_refused():
+    class Copying:
+        __dlpack_device__ = X.__dlpack_device__
+
+        def __dlpack__(self, **options):
+            return X.__dlpack__(**options | {"copy": True})
+
+    with pytest.raises(hg.ExecutionError, match="exports only a copy"):
+        chain().build("numpy").execute({"x": X, "y": Copying()})
+
+
 def test_a_type_that_dlpack_cannot_carry_is_only_read():
     x = Standard(X.astype(ml_dtypes.bfloat16))
     plan = chain(x).build("numpy")

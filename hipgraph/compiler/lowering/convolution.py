@@ -60,7 +60,7 @@ def data_gradient(at: Lowering, op: ops.ConvolutionBwd) -> None:
         return
     dims, (filters, width, *window) = at.dims("dx"), at.dims("w")
     groups = dims[1] // width
-    periods = [s if d == 1 else 1 for s, d in zip(op.stride, op.dilation, strict=True)]
+    periods = [s if d == 1 and s <= n.hi else 1 for s, d, n in zip(op.stride, op.dilation, dims[2:], strict=True)]
     image, group, *blocks = axes("a", [dims[0], groups, *map(ir.ceildiv, dims[2:], periods)])
     phases, reach = axes("phase", periods), list(map(ir.ceildiv, window, periods))
     *steps, filter = reduced = axes("r", [*reach, filters // groups])

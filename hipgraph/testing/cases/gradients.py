@@ -25,6 +25,7 @@ def _convolutions(labels: str) -> Options:
     _convolutions("3x3-ragged 3x3-stride 3x3-float32 1x1-stride uneven flipped-half groups depthwise-nchw")
     | _convolutions("1d-float32 3d int8")
     | {"gaps": ("float64", "gaps", (2, 6, 9, 10), (9, 2, 3, 2), {"stride": 2, "dilation": (2, 3), "padding": 3})}
+    | {"vast-stride": ("float32", PACKED, (2, 4, 5, 6), (8, 4, 3, 3), {"stride": 10**6, "padding": 1})}
 )
 def dgrad(g: Case, dtype: str, form: str, image: Dims, weight: Dims, attributes: Options) -> None:
     dy, spread = g.draw(_result_dim("conv_fprop", image, weight, **attributes), dtype, form), weight[0] ** -0.5
