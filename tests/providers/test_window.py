@@ -24,6 +24,7 @@ EMULATED = [
     "inverted_residual-stride",
 ]
 SIZES = [(3, 19, 18), (2, 11, 7), (3, 17, 9)]
+PLACES = ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)]
 
 
 def random_case(seed):
@@ -76,7 +77,22 @@ def test_cases_agree_with_numpy(place, case, request):
     assert_agree(graph, run(plan, inputs), graph.build("numpy")(inputs))
 
 
-@pytest.mark.parametrize("place", ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("between", ["mask", "table", "padded channels"])
+def test_what_follows_an_expansion_may_need_more_than_its_sum_and_channel(between, place, request):
+    g = Case(between)
+    wide = g.conv_fprop(g.whole((2, 8, 6, 9), -1, 1, "float16"), g.whole((16, 8, 1, 1), -1, 1, "float16"))
+    if between == "mask":
+        wide = g.binary_select(wide, 0, g.draw((2, 1, 6, 9), "bool"))
+    elif between == "table":
+        wide = g.gather(g.whole((9,), -4, 4, "float16"), g.cast(g.relu(wide), "int32"))
+    else:
+        wide = g.pad(wide, (0, 2, 0, 0), (0, 1, 0, 0))
+    g.out(g.conv_fprop(wide, g.whole((wide.dim[1], 1, 3, 3), -2, 2, "float16", constant=True)), exact=True)
+    assert_agree(g, run(request.getfixturevalue(place)(g), g.arrays), g.build("numpy")(g.arrays))
+
+
+@pytest.mark.parametrize("place", PLACES)
 def test_one_plan_takes_smaller_batches_and_images(place, request):
     rng = np.random.default_rng(0)
     dense, widening, depthwise = (

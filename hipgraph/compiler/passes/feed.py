@@ -38,10 +38,13 @@ def _fed(stage: Stage, contraction: Contraction, source: Stage) -> Stage | None:
         return None
     if any(side.op != "load" or side.attr.data_type is not window.data_type for side in (pixels, weights)):
         return None
-    (epilogue,) = ir.substitute([value], {ir.picks(product)[0]: ir.const(0, product.type)})
+    total = ir.node("register", product.type, attr="total")  # a constant could simplify a selection away
+    (epilogue,) = ir.substitute([value], {ir.picks(product)[0]: total})
     channels = {window.group, window.channel}
-    if not (pixels.vars.isdisjoint(channels) and weights.vars | epilogue.vars <= {*channels, depth}):
+    if not (channels.isdisjoint(pixels.vars | mask.vars) and weights.vars | epilogue.vars <= {*channels, depth}):
         return None
+    if any(expr.op == "load" and total in ir.postorder([expr]) for expr in ir.postorder([epilogue])):
+        return None  # the kernel loads the epilogue's operands before it sums
     image = ir.select(mask, ir.substitute([value], {pixels: ir.guarded([pixels], mask)[0]})[0], 0)
     fed = stage.substituted({contraction.left: image})
     fed = replace(fed, nodes=tuple(dict.fromkeys(source.nodes + stage.nodes)), window=window._replace(source=depth))
