@@ -128,6 +128,19 @@ def test_an_inputs_pending_copy_is_awaited(queue):
     np.testing.assert_array_equal(y.get(), 2 * X)
 
 
+def test_an_arrays_queue_is_flushed_before_another_waits_for_it(queue):
+    class Watched(cl.CommandQueue):
+        def flush(self):
+            flushed.append(self)
+            super().flush()
+
+    flushed, home = [], Watched(queue.context)
+    x = cla.to_device(home, X) + 1
+    y = doubling(x).build()(x=x, stream=queue)["y"]
+    assert flushed == [home]
+    np.testing.assert_array_equal(y.get(), 2 * X + 2)
+
+
 def test_out_of_order_queues_and_arrays_without_a_queue(queue):
     unordered = cl.CommandQueue(queue.context, properties=cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE)
     inputs = [cla.to_device(unordered, X + shift) for shift in range(20)]

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from ctypes import addressof, c_float
 from functools import cache, lru_cache
 from typing import Any
@@ -27,10 +28,19 @@ def versions() -> object:
     return cudnn.__version__, cudnn.backend_version()
 
 
+def load_runtime() -> None:
+    """The frontend opens CUDA's runtime by its bare name, which finds pip's copy only once that is loaded."""
+    with suppress(ImportError, RuntimeError):  # the frontend then says what is missing
+        from cuda.pathfinder import load_nvidia_dynamic_lib
+
+        load_nvidia_dynamic_lib("cudart")
+
+
 class Handle:
     """cuDNN's state for one device. It has a current stream, so one thread uses it at a time."""
 
     def __init__(self) -> None:
+        load_runtime()
         self.raw, self.lock = cudnn.create_handle(), threading.Lock()
 
 

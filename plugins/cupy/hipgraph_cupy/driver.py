@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from ctypes import Structure, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from functools import cache
 from typing import Any
@@ -29,6 +29,14 @@ OVERLAP = (c_int * 18)(6, 0, 1)
 @cache
 def library() -> Any:
     return ctypes.CDLL("libcuda.so.1")
+
+
+def version() -> int:
+    """Such as 12080, or 0 with no driver. Asking opens no device."""
+    number = c_int()
+    with suppress(OSError):
+        library().cuDriverGetVersion(byref(number))
+    return number.value
 
 
 def check(status: int) -> None:

@@ -18,7 +18,8 @@ class RuntimeCompiler:
         self._library, self._prefix, self._product = library, prefix, product
         major, minor = c_int(), c_int()
         self._call("Version", byref(major), byref(minor))
-        self.version = (prefix, major.value, minor.value)
+        # hipRTC says 9.0 in every release of ROCm, and only its file's name tells them apart.
+        self.version = (Path(library._name).resolve().name, major.value, minor.value)
 
     def compile(self, source: str, options: tuple[str, ...]) -> bytes:
         program = c_void_p()

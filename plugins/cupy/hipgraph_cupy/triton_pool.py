@@ -11,9 +11,11 @@ import subprocess
 import sys
 from contextlib import suppress
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 from hipgraph.errors import NotSupportedError
+from hipgraph_cupy import driver
 
 _WORKER = Path(__file__).with_name("triton_worker.py")
 _COMMAND = [sys.executable, "-P", str(_WORKER)]
@@ -31,10 +33,19 @@ def triton_version() -> str | None:
     return None
 
 
+def _settings() -> dict[str, str]:
+    """From 3.7, Triton's assembler for recent GPUs is CUDA 13's, whose code a driver for CUDA 12 cannot load."""
+    if driver.version() // 1000 != 12 or (triton_version() or "").startswith("3.6."):
+        return {}
+    spec = find_spec("triton")
+    assert spec and spec.origin
+    return {"TRITON_PTXAS_BLACKWELL_PATH": str(Path(spec.origin).parent / "backends/nvidia/bin/ptxas")}
+
+
 @cache
-def fingerprint() -> tuple[str | None, str]:
+def fingerprint() -> tuple[str | None, ...]:
     """What a compiled kernel depends on, beside its request."""
-    return triton_version(), _WORKER.read_text()
+    return triton_version(), _WORKER.read_text(), *_settings()
 
 
 def compile_in_worker(request: str) -> bytes:
@@ -62,7 +73,8 @@ def compile_in_worker(request: str) -> bytes:
 
 def _start() -> "subprocess.Popen[str]":
     """In a process group of its own, which Ctrl-C in a terminal does not reach. It ends when its input does."""
-    environment, pipe = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}, subprocess.PIPE
+    paths, pipe = os.pathsep.join(filter(None, sys.path)), subprocess.PIPE
+    environment = {**_settings(), **os.environ, "PYTHONPATH": paths}
     return subprocess.Popen(_COMMAND, stdin=pipe, stdout=pipe, text=True, env=environment, start_new_session=True)
 
 

@@ -9,11 +9,13 @@ import select
 import sys
 import tempfile
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 IDLE_SECONDS = 30
 MOST_REQUESTS = 200  # Triton keeps something of each, in memory and on disk
+TENSOR_MEMORY = 512  # columns, on a Blackwell multiprocessor
 _PACKED = re.compile(r"\b(add|sub|min|max)\.([su]16)x2\s+(\S+),\s*(\S+),\s*(\S+);")
 _UNPACKED = (
     r"{ .reg .b32 w<2>; .reg .b16 h<4>; mov.b32 w0, \4; mov.b32 w1, \5; mov.b32 {h0, h1}, w0; mov.b32 {h2, h3}, w1; "
@@ -46,7 +48,14 @@ def compile_request(request: dict[str, Any], folder: Path) -> dict[str, Any]:
     signature = dict(zip(function.arg_names, request["types"], strict=True))
     attributes = {(place,): [["tt.divisibility", 16]] for place in request["aligned"]}
     source = triton.compiler.ASTSource(function, signature, {}, attributes)
-    compiled = triton.compile(source, target=GPUTarget(*request["target"]), options=request["options"])
+    compile = partial(triton.compile, source, target=GPUTarget(*request["target"]), options=request["options"])
+    compiled = compile()
+    if (getattr(compiled.metadata, "tmem_size", 0) or 0) > TENSOR_MEMORY:  # only Triton's own launcher would notice
+        os.environ["DISABLE_MMA_V5"] = "1"  # the older instructions keep their sums in registers
+        try:
+            compiled = compile()
+        finally:
+            del os.environ["DISABLE_MMA_V5"]
     if getattr(compiled.metadata, "global_scratch_size", 0) or getattr(compiled.metadata, "profile_scratch_size", 0):
         raise RuntimeError("the kernel wants scratch memory from the launcher")
     return {"binary": base64.b64encode(compiled.kernel).decode(), "shared": compiled.metadata.shared}
@@ -57,6 +66,7 @@ def main() -> None:
     os.dup2(2, 1)  # whatever the compiler prints must not pass for a reply
     with tempfile.TemporaryDirectory() as folder, suppress(BrokenPipeError):  # the parent may have been killed
         os.environ.update(TRITON_CACHE_DIR=folder, TRITON_DISABLE_LINE_INFO="1", TRITON_STORE_BINARY_ONLY="1")
+        os.environ["TRITON_DEFAULT_FP_FUSION"] = "1"  # the default, but 3.9 warns unless it is set
         os.environ.pop("TRITON_INTERPRET", None)
         with suppress(ImportError):  # a build for ROCm may lack NVIDIA's back end
             unpack_short_arithmetic()

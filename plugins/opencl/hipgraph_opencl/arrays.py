@@ -27,7 +27,7 @@ class OpenclArrays(ArrayKind):
         start = int(array.offset + sum(reach for reach in reaches if reach < 0))
         if start < 0 or start + sum(map(abs, reaches)) + array.dtype.itemsize > buffer.size:
             raise ExecutionError(f"its offset and strides reach outside its buffer of {buffer.size:,} bytes")
-        memory = Region(device.borrow(buffer, array.events), start)
+        memory = Region(device.borrow(buffer, array.events, array.queue), start)
         return (*form, not buffer.flags & cl.mem_flags.READ_ONLY), _address(buffer) + start, memory
 
     def empty(self, tensor: TensorInfo, like: Any, stream: Stream) -> Any:

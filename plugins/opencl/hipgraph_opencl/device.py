@@ -16,15 +16,18 @@ if TYPE_CHECKING:
 class Block:
     """A buffer, and the events that its contents wait for. For a caller's array they are the array's own list."""
 
-    def __init__(
-        self,
-        buffer: Any,
-        events: list[Any],
-    ) -> None:
-        self.buffer, self.events, flags = buffer, events, buffer.flags
+    def __init__(self, buffer: Any, events: list[Any], home: Any = None) -> None:
+        """`home` is the queue of a caller's array."""
+        self.buffer, self.events, self._home, flags = buffer, events, home, buffer.flags
         self.is_write_only = bool(flags & cl.mem_flags.WRITE_ONLY)
         # OpenCL keeps a buffer until its work is done. A pool's bytes, or the host's, go with the Python object.
         self.is_fragile = not isinstance(buffer, cl.Buffer) or bool(flags & cl.mem_flags.USE_HOST_PTR)
+
+    def events_for(self, commands: Any) -> list[Any]:
+        """A queue may hold work back until it is flushed, and another that waits for that work does not flush it."""
+        if self.events and self._home is not None and self._home != commands:
+            self._home.flush()
+        return self.events
 
     def written_by(self, event: Any, awaited: Sequence[Any]) -> None:
         """`event` stands in for those that it awaited. pyopencl's `add_event` would block once the list is long.
@@ -47,17 +50,17 @@ class OpenclDevice(Device):
         live.add(block)
         return block
 
-    def borrow(self, buffer: Any, events: list[Any]) -> Block:
+    def borrow(self, buffer: Any, events: list[Any], home: Any) -> Block:
         """For a caller's array."""
-        return Block(buffer, events)
+        return Block(buffer, events, home)
 
     def upload(self, memory: Region, data: Bytes, stream: Stream) -> None:
-        block = memory.block
-        cl.enqueue_copy(self.stream(stream), block.buffer, data, dst_offset=memory.offset, wait_for=block.events)
+        block, commands = memory.block, self.stream(stream)
+        cl.enqueue_copy(commands, block.buffer, data, dst_offset=memory.offset, wait_for=block.events_for(commands))
 
     def download(self, memory: Region, data: Bytes, stream: Stream) -> None:
-        block = memory.block
-        cl.enqueue_copy(self.stream(stream), data, block.buffer, src_offset=memory.offset, wait_for=block.events)
+        block, commands = memory.block, self.stream(stream)
+        cl.enqueue_copy(commands, data, block.buffer, src_offset=memory.offset, wait_for=block.events_for(commands))
 
     def synchronize(self, stream: Stream) -> None:
         self.stream(stream).finish()

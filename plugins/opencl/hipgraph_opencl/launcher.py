@@ -114,7 +114,7 @@ class DeviceLauncher(Launcher):
                     )
                 batch.point(tensor, block.buffer, offset)
                 blocks.append(block)
-            awaited = [event for block in blocks for event in block.events]
+            awaited = [event for block in blocks for event in block.events_for(stream)]
             done = batch.enqueue(stream, arguments, awaited)
             stream.flush()  # or another queue might wait for the event for ever
             for block in (*arenas, *(memories[slot].block for slot in results)):
