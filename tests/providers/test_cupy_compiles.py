@@ -3,6 +3,7 @@
 import re
 import struct
 import subprocess
+from dataclasses import replace
 
 import pytest
 from needs import need, need_module
@@ -62,6 +63,16 @@ def test_a_dense_convolution_and_its_epilogue_are_one_triton_kernel(gpu):
     ((kernel, _),) = gpu.compile(block())
     assert len(re.findall(r"tl\.dot\(", kernel.source.partition(f"def {kernel.name}")[2])) == 1
     assert len(kernel.stage.nodes) == 4
+
+
+def test_a_template_that_outgrows_shared_memory_yields_to_generated_c(gpu, monkeypatch):
+    from hipgraph_cupy import tiles
+
+    monkeypatch.setattr(tiles, "choose_tile", lambda *_: tiles.Tile(128, 128, 64, 8, 2))
+    small = replace(gpu, shared_bytes=2**13)
+    ((kernel, _),) = programs = small.compile(block())
+    check_programs(small, programs)
+    assert "Triton" not in kernel.schedule
 
 
 def test_sizes_compile_as_launch_arguments(gpu):

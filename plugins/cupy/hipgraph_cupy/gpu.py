@@ -62,7 +62,14 @@ class Gpu(Hardware):
         kernels = compiler.kernels_for(compiler.fused_stages(part, self), self.generate)
         jobs = [self.job(kernel) for kernel in kernels]
         binaries = compiler.in_parallel(self.assemble, jobs)
-        return [Program(kernel, binaries[job]) for kernel, job in zip(kernels, jobs, strict=True)]
+        return [self._fitted(Program(kernel, binaries[job])) for kernel, job in zip(kernels, jobs, strict=True)]
+
+    def _fitted(self, program: Program) -> Program:
+        """Triton may pass a whole tile of an epilogue's addresses through shared memory. Generated C always fits."""
+        if program.binary.shared_bytes <= self.shared_bytes:
+            return program
+        kernel = compiler.c_kernel(program.kernel.stage, self, self.dialect)
+        return Program(kernel, self.assemble(self.job(kernel)))
 
     def generate(self, stage: Stage) -> Kernel:
         return self._templated(stage) or compiler.c_kernel(stage, self, self.dialect)
