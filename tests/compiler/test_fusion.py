@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from needs import need_module
 
 import hipgraph as hg
 from hipgraph import compiler
@@ -180,3 +181,15 @@ def test_no_text_of_the_users_reaches_the_source():
     dialect = pytest.importorskip("hipgraph_opencl.dialect").GPU
     (stage,) = stages_of(build, "gpu")
     assert "marker" not in compiler.c_kernel(stage, TARGETS["gpu"], dialect).source
+
+
+def test_many_scalars_stay_within_the_bytes_of_arguments_that_opencl_promises():
+    g = hg.Graph(io_data_type="double")
+    y = g.tensor((8,))
+    for _ in range(180):
+        y = y + g.tensor(data_type="double").set_as_runtime_parameter()
+    y.set_output()
+    dialect, target = need_module("hipgraph_opencl.dialect").GPU, TARGETS["gpu"]
+    kernels = [compiler.c_kernel(stage, target, dialect) for stage in compiler.fused_stages(GraphView.of(g), target)]
+    assert sum(len(kernel.params) for kernel in kernels) == 180
+    assert max(16 * len(kernel.tensors) + 8 * len(kernel.params) for kernel in kernels) <= 1024

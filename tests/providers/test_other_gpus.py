@@ -23,25 +23,6 @@ def product():
     return GraphView.of(g)
 
 
-def test_a_kernel_that_needs_too_much_shared_memory_is_written_in_c(monkeypatch):
-    """As float32 attention with heads of 1,024 does on compute capability 8.6."""
-    need_module("cupy") and need_module("triton")
-    from hipgraph_cupy.device import GpuDevice
-
-    device = GpuDevice.__new__(GpuDevice)
-    device.gpu = Gpu(architecture="sm_86", cores=84, shared_bytes=101376, warp_size=32)
-    device._function = lambda binary, name: binary
-    (program,) = device.gpu.compile(product())
-
-    def loaded(nbytes):
-        return device.load(program._replace(binary=program.binary._replace(shared_bytes=nbytes)))
-
-    assert loaded(101376).kernel is program.kernel
-    kernel, binary, shared_bytes = loaded(101377)
-    assert "__global__" in kernel.source and kernel.name.encode() in binary.code
-    assert shared_bytes == 0
-
-
 @pytest.mark.parametrize(("columns", "is_used"), [(512, True), (0, False)])
 def test_a_kernel_that_needs_too_much_tensor_memory_uses_none(monkeypatch, tmp_path, columns, is_used):
     """With Triton 3.6, the gradient of float32 attention with heads of 64 would take 640 columns of the 512."""

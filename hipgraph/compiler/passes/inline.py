@@ -9,6 +9,7 @@ from hipgraph.compiler.ir import Buffer, Expr, Stage, Type
 
 # Limits on one kernel. They keep compile time, argument lists and recursion small.
 MAX_BUFFERS = 24
+MAX_SCALARS = 48  # with the buffers, they stay within the 1,024 bytes of arguments that OpenCL promises
 MAX_EXPRESSIONS = 400
 MAX_NODES = 256  # views add no expressions, and a chain of them would hand an ever longer list along
 DECODING = 3  # operations in a dequantize node
@@ -39,7 +40,11 @@ def inline_maps(stages: Sequence[Stage]) -> list[Stage]:
 
 
 def is_within_limits(stage: Stage, share: int = 1) -> bool:
-    return len(stage.reads) + len(stage.stores) <= MAX_BUFFERS // share and len(stage.exprs) <= MAX_EXPRESSIONS // share
+    return (
+        len(stage.reads) + len(stage.stores) <= MAX_BUFFERS // share
+        and len(stage.exprs) <= MAX_EXPRESSIONS // share
+        and sum(expr.op == "param" and expr.type is not Type.INDEX for expr in stage.exprs) <= MAX_SCALARS // share
+    )
 
 
 def _is_small(stage: Stage) -> bool:

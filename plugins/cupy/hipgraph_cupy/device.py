@@ -10,7 +10,6 @@ from contextlib import contextmanager, nullcontext
 from functools import cache, cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
-from hipgraph.compiler import c_kernel
 from hipgraph.compiler.grid import folded
 from hipgraph.errors import ExecutionError, NotSupportedError
 from hipgraph.plugin import Bytes, Device, Memory, Stream, TensorInfo
@@ -127,15 +126,10 @@ class GpuDevice(Device):
         return (2**32 - 1) // threads if runtime.is_hip else 2**31 - 1
 
     def load(self, program: Program) -> Loaded:
-        """A kernel that the device could not launch is written anew, in plain C."""
-        (kernel, binary), gpu = program, self.gpu
-        if binary.shared_bytes > gpu.shared_bytes:  # Triton's need is known only once it has compiled
-            kernel = c_kernel(kernel.stage, gpu, gpu.dialect)
-        if kernel.groups.hi > self.most_groups(kernel.threads):
-            kernel = folded(kernel, gpu, gpu.dialect, "blockIdx.y")
-        if kernel is not program.kernel:
-            binary = gpu.assemble(Job(kernel.source, is_triton=False))
-        return Loaded(kernel, self._function(binary, kernel.name), binary.shared_bytes)
+        if program.kernel.groups.hi > self.most_groups(program.kernel.threads):
+            kernel = folded(program.kernel, self.gpu, self.gpu.dialect, "blockIdx.y")
+            program = Program(kernel, self.gpu.assemble(Job(kernel.source, is_triton=False)))
+        return Loaded(program.kernel, self._function(program.binary, program.kernel.name), program.binary.shared_bytes)
 
     def _load_function(self, binary: Binary, name: str) -> Any:
         with self.made_current(), self.outside_capture():
