@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from hipgraph import onnx as onnx
 else:
 
-    def __getattr__(name):
+    def __getattr__(name: str) -> object:
         if name == "onnx":  # imported on first use, since it needs an extra
             return import_module("hipgraph.onnx")
         raise AttributeError(f"module 'hipgraph' has no attribute {name!r}")

@@ -19,7 +19,7 @@ from hipgraph.plugin import DataType, KnobValue, TensorInfo, raw_bytes
 from hipgraph.runtime.arrays import bad_argument, describe, is_array
 from hipgraph.runtime.binding import Bound, bind_array
 from hipgraph.runtime.plan import Plan
-from hipgraph.runtime.variants import Recent
+from hipgraph.runtime.recent import Recent
 
 MAX_PLANS = 256  # that one function keeps
 _ARGUMENT = TensorInfo((1,), (1,), DataType.FLOAT, "argument")  # only names an array that cannot be bound

@@ -25,7 +25,8 @@ from hipgraph.compiler.passes.widen import widen_products
 from hipgraph.compiler.scheduling.choice import choose_schedule
 from hipgraph.compiler.target import Target, WeightLayout
 from hipgraph.plugin import GraphView
-from hipgraph.plugin.cache import cached, in_parallel
+from hipgraph.plugin.cache import cached
+from hipgraph.plugin.parallel import in_parallel
 
 __all__ = [
     "ATTRIBUTE_TYPES",

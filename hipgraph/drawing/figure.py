@@ -98,10 +98,7 @@ def text_width(text: str) -> float:
 
 
 def _inputs(node: AnyNode) -> Mapping[str, AnyTensor]:
-    if isinstance(node, NodeInfo):  # it lists its ragged offsets already
-        return node.inputs
-    tensors = node.inputs | node.outputs
-    return node.inputs | {f"{port}_ragged_offset": t.ragged_offset for port, t in tensors.items() if t.ragged_offset}
+    return node.inputs if isinstance(node, NodeInfo) else node.inputs_with_offsets
 
 
 def _outputs(node: AnyNode) -> Mapping[str, AnyTensor]:

@@ -3,8 +3,6 @@
 import struct
 from typing import Any
 
-import flatbuffers
-
 from hipgraph.errors import FormatError
 from hipgraph.formats import binary_limits, limits, tables
 from hipgraph.formats.schema import (
@@ -33,6 +31,8 @@ def write(record: Record) -> bytes:
 
 class _Writer:
     def __init__(self) -> None:
+        import flatbuffers  # here, to keep `import hipgraph` quick
+
         self.builder = flatbuffers.Builder()
         self.shared: dict[tuple[str, bytes], int] = {}  # most dims and strides recur, and are written once
 

@@ -81,6 +81,12 @@ class Node:
     def __str__(self) -> str:
         return f"{self.op.method} {self.name!r}"
 
+    @property
+    def inputs_with_offsets(self) -> dict[str, Tensor]:
+        """All that it reads: a ragged tensor at port p adds its offsets at p_ragged_offset."""
+        tensors = self.inputs | self.outputs
+        return self.inputs | {f"{p}_ragged_offset": t.ragged_offset for p, t in tensors.items() if t.ragged_offset}
+
 
 def type_of(tensor: Tensor) -> DataType:
     if tensor.data_type is None:

@@ -4,15 +4,11 @@ import hashlib
 import os
 import tempfile
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 
 import platformdirs
 
-T = TypeVar("T")
-R = TypeVar("R")
 MAX_BYTES = 2**30
 _DIGIT = "[0-9a-f]"
 _SHARDS = 256  # folders, by the first byte of the key; each is trimmed on its own, so no write scans the whole
@@ -58,21 +54,3 @@ def _write(path: Path, entry: bytes) -> None:
         total += other.stat().st_size
         if total > MAX_BYTES // _SHARDS and other.name != path.name:
             os.unlink(other)
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> dict[T, R]:
-    """`function` of each distinct item, on as many threads as there are cores."""
-    distinct = list(dict.fromkeys(items))
-    pool = ThreadPoolExecutor(usable_cores())
-    try:
-        try:
-            results = pool.map(function, distinct)
-        except RuntimeError:  # a pool takes no work once the main thread has ended, though a server's threads go on
-            results = map(function, distinct)
-        return dict(zip(distinct, results, strict=True))
-    finally:
-        pool.shutdown(cancel_futures=True)

@@ -125,7 +125,7 @@ class GraphView:
             NodeInfo(
                 node.op.settled(node),
                 node.name,
-                by_port(node.inputs | _ragged_offsets(node), node.op.inputs),
+                by_port(node.inputs_with_offsets, node.op.inputs),
                 by_port(node.outputs, node.op.outputs),
                 arithmetic_type(node, defaults),
                 _obstacle(node),
@@ -208,11 +208,6 @@ class GraphView:
             for tensor in dict.fromkeys(node.inputs.values()):
                 found.setdefault(tensor, []).append(node)
         return found
-
-
-def _ragged_offsets(node: Node) -> dict[str, Tensor]:
-    tensors = node.inputs | node.outputs
-    return {f"{port}_ragged_offset": t.ragged_offset for port, t in tensors.items() if t.ragged_offset}
 
 
 def _obstacle(node: Node) -> str | None:

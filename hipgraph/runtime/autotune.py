@@ -9,7 +9,8 @@ from functools import partial
 
 from hipgraph.errors import NotSupportedError
 from hipgraph.plugin import HOST, WORKSPACE_SIZE_LIMIT, Engine, GraphView, NodeInfo, TensorInfo
-from hipgraph.plugin.cache import cached, in_parallel
+from hipgraph.plugin.cache import cached
+from hipgraph.plugin.parallel import in_parallel
 from hipgraph.runtime.capacity import check_arrays_fit, check_parts_fit
 from hipgraph.runtime.discovery import describe_failure, registry
 from hipgraph.runtime.partition import Part, build_parts

@@ -12,8 +12,9 @@ from hipgraph.runtime.arrays import bad_argument
 from hipgraph.runtime.binding import Bound, check_fit, checked_shape, fits, is_dense
 from hipgraph.runtime.keys import Directory, Key
 from hipgraph.runtime.overrides import check_override
+from hipgraph.runtime.recent import Recent
 from hipgraph.runtime.schedule import Schedule
-from hipgraph.runtime.variants import Recent, Variant, Variants
+from hipgraph.runtime.variants import Variant, Variants
 
 Overrides = Mapping[Key, tuple[Sequence[int], Sequence[int]]]
 MAX_ROUTES = 1024

@@ -1,10 +1,10 @@
 """The builds of one plan. Most plans have one; other shapes and misaligned arrays may add more."""
 
 import threading
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 from hipgraph.errors import ExecutionError, NotSupportedError
 from hipgraph.graph.layout import Shape
@@ -13,25 +13,12 @@ from hipgraph.plugin import HOST, WORKSPACE_SIZE_LIMIT, Device, GraphView, Tenso
 from hipgraph.runtime.capacity import check_arrays_fit, check_parts_fit
 from hipgraph.runtime.overrides import Reshaper, SizePattern
 from hipgraph.runtime.partition import Part, build_parts
+from hipgraph.runtime.recent import Recent
 from hipgraph.runtime.schedule import Constants, Schedule
 from hipgraph.runtime.selection import Assignment, assign, require_covered
 
 K = TypeVar("K")
-V = TypeVar("V")
 MAX_BUILDS = 16
-
-
-class Recent(dict[Hashable, V], Generic[V]):
-    """A dict that forgets its oldest entry when it is full."""
-
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-
-    def keep(self, key: Hashable, value: V) -> V:
-        self[key] = value
-        if len(self) > self._capacity:
-            del self[next(iter(self))]
-        return value
 
 
 @dataclass(eq=False)

@@ -8,7 +8,7 @@ import numpy as np
 from hipgraph import compiler
 from hipgraph.compiler import ir
 from hipgraph.compiler.passes.fold import _FUNCTIONS
-from hipgraph.plugin import DataType, Engine, Launcher, Support, hookimpl, raw_bytes
+from hipgraph.plugin import SMALL_TYPES, DataType, Engine, Launcher, Support, hookimpl, raw_bytes
 
 FUNCTIONS = _FUNCTIONS | {
     "erf": np.vectorize(math.erf),
@@ -108,7 +108,7 @@ def run_stage(stage, memory, arguments):
 
 def elements(memory, data_type):
     """Kernels see small types as their codes."""
-    return raw_bytes(memory).view(np.uint8 if data_type in ir.small_types.SMALL_TYPES else data_type.numpy)
+    return raw_bytes(memory).view(np.uint8 if data_type in SMALL_TYPES else data_type.numpy)
 
 
 class Evaluator(Engine, Launcher):

@@ -11,9 +11,8 @@ import ml_dtypes
 
 from hipgraph.compiler.ir.algebra import apply, cast, from_bits, is_nan, select, to_bits
 from hipgraph.compiler.ir.expr import Expr, Type, const
-from hipgraph.plugin import STANDARD_TYPES, DataType
+from hipgraph.plugin import DataType
 
-SMALL_TYPES = frozenset(DataType) - STANDARD_TYPES
 _UNSIGNED_ZERO = (DataType.FP8_E4M3_FNUZ, DataType.FP8_E5M2_FNUZ)  # their NaN has the code of -0
 _NAN_CODES = {DataType.FP8_E4M3: 0x7F, DataType.FP8_E5M2: 0x7E, DataType.FP8_E8M0: 0xFF} | dict.fromkeys(
     _UNSIGNED_ZERO, 0x80

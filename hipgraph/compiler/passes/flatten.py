@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from hipgraph.compiler import ir
 from hipgraph.compiler.ir import Expr, Stage, Store, Type, small_types
-from hipgraph.compiler.ir.small_types import SMALL_TYPES
+from hipgraph.plugin import SMALL_TYPES
 
 
 def flatten(stage: Stage) -> Stage:

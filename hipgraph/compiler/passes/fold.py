@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 
 from hipgraph.compiler import ir
 from hipgraph.compiler.ir import Expr, Stage, Type
-from hipgraph.compiler.ir.small_types import SMALL_TYPES
 from hipgraph.compiler.target import Target
-from hipgraph.plugin import HOST, TensorInfo, layout, raw_bytes
+from hipgraph.plugin import HOST, SMALL_TYPES, TensorInfo, layout, raw_bytes
 from hipgraph.plugin.device import address_of, shape_of
 
 CACHE_LINE = 64  # bytes

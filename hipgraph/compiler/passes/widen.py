@@ -13,10 +13,9 @@ import numpy as np
 
 from hipgraph.compiler import ir
 from hipgraph.compiler.ir import Buffer, Expr, Stage, Store
-from hipgraph.compiler.ir.small_types import SMALL_TYPES
 from hipgraph.compiler.passes.contraction import Contraction
 from hipgraph.compiler.target import Target
-from hipgraph.plugin import HOST
+from hipgraph.plugin import HOST, SMALL_TYPES
 
 MOST_RESULTS = 2**15  # for each core; a larger product fills the device alone
 MOST_SIBLINGS = 8  # since their results are all live at once

@@ -8,7 +8,7 @@ from typing import Any
 from weakref import WeakSet
 
 from hipgraph.errors import ExecutionError
-from hipgraph.plugin.cache import usable_cores
+from hipgraph.plugin.parallel import usable_cores
 
 _OPENED_BY = os.getpid()
 live: WeakSet[Any] = WeakSet()  # the owners of queues and buffers

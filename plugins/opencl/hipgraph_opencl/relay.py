@@ -17,8 +17,8 @@ from hipgraph import compiler
 from hipgraph.compiler import Kernel
 from hipgraph.compiler.ir import Stage
 from hipgraph.plugin import HOST, Arguments, DataType, Launcher, Memory, Runner, Step, Stream, TensorInfo, raw_bytes
-from hipgraph.plugin.cache import usable_cores
 from hipgraph.plugin.device import address_of
+from hipgraph.plugin.parallel import usable_cores
 from hipgraph_opencl.caches import kernel_of
 from hipgraph_opencl.launcher import Resizer
 from hipgraph_opencl.process import check_process
