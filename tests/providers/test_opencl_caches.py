@@ -1,5 +1,6 @@
 """The caches that PoCL and pyopencl keep for themselves."""
 
+import linecache
 import pickle
 
 import numpy as np
@@ -12,13 +13,16 @@ cl, fcntl = need_module("pyopencl"), need_module("fcntl")
 pytestmark = pytest.mark.parametrize("engine", ["opencl"], indirect=True)
 
 
-def test_pyopencl_unpickles_nothing_and_keeps_its_setting(engine, monkeypatch):
-    loaded, loads, setting = [], pickle.loads, cl._PYOPENCL_NO_CACHE
+def test_pyopencl_neither_unpickles_nor_leaks_its_invokers(engine, monkeypatch):
+    invoker, loaded, loads, sources = need_module("pyopencl.invoker"), [], pickle.loads, []
+    on_disk = invoker.invoker_cache
     monkeypatch.setattr(pickle, "loads", lambda data: loaded.append(data) or loads(data))
     for _ in range(2):  # the first would fill the cache
         assert hg.jit(lambda g, x: -x, engine=engine)(np.ones(1, np.float32)) == -1
+        sources.append(len(linecache.cache))
     assert not loaded
-    assert cl._PYOPENCL_NO_CACHE is setting
+    assert sources[0] == sources[1]
+    assert invoker.invoker_cache is on_disk
 
 
 def is_locked(path):

@@ -11,13 +11,12 @@ from typing import Any
 
 import platformdirs
 import pyopencl as cl
-import pyopencl.invoker  # it reads the switch below when it is imported
+import pyopencl.invoker
 
 if sys.platform != "win32":
     import fcntl
 
 _LOCKS = 256
-_switching = threading.Lock()
 
 
 @contextmanager
@@ -38,12 +37,22 @@ def alone_in_pocl(source: str) -> Iterator[None]:
         yield
 
 
+class _Invokers(dict[Any, Any]):
+    """The code that sets a kernel's arguments, for each name and number of them. Making it anew would leak its source."""
+
+    def store_if_not_present(self, key: Any, value: Any) -> None:
+        self.setdefault(key, value)
+
+
+_invokers, _switching = _Invokers(), threading.Lock()
+
+
 def kernel_of(program: Any, name: str) -> Any:
-    """pyopencl would unpickle the code that sets a kernel's arguments, and its public switch is for a whole process."""
-    switches = vars(cl)
+    """pyopencl would unpickle its invoker from a cache on disk, and has only a switch for the whole process."""
+    settings = vars(pyopencl.invoker)
     with _switching:
-        before, switches["_PYOPENCL_NO_CACHE"] = switches.get("_PYOPENCL_NO_CACHE"), True
+        on_disk, settings["invoker_cache"] = settings.get("invoker_cache"), _invokers
         try:
             return cl.Kernel(program, name)
         finally:
-            switches["_PYOPENCL_NO_CACHE"] = before
+            settings["invoker_cache"] = on_disk
