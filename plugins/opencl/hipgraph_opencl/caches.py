@@ -38,7 +38,7 @@ def alone_in_pocl(source: str) -> Iterator[None]:
 
 
 class _Invokers(dict[Any, Any]):
-    """The code that sets a kernel's arguments, for each name and number of them. Making it anew would leak its source."""
+    """The code that sets a kernel's arguments, by its name and their number. Making it anew leaks its source."""
 
     def store_if_not_present(self, key: Any, value: Any) -> None:
         self.setdefault(key, value)
