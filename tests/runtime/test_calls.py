@@ -187,11 +187,15 @@ def test_an_output_that_exports_a_copy_is_refused():
 
 
 def test_a_type_that_dlpack_cannot_carry_is_only_read():
-    x = Standard(X.astype(ml_dtypes.bfloat16))
+    class Refusing(Standard):  # as NumPy's own arrays are, unless it is new
+        def __dlpack__(self, **options):
+            raise BufferError
+
+    x = Refusing(X.astype(ml_dtypes.bfloat16))
     plan = chain(x).build("numpy")
     assert np.array_equal(plan(x)["y"].array, abs(2 - X))
     with pytest.raises(hg.ExecutionError, match="read-only"):
-        plan.execute({"x": x, "y": Standard(x.array.copy())})
+        plan.execute({"x": x, "y": Refusing(x.array.copy())})
 
 
 def test_a_constant_comes_from_any_library_and_rank():

@@ -33,7 +33,7 @@ def test_a_graph_comes_back_whole(name, protocol, tmp_path):
     for folder, each in (("a", graph), ("b", twin)):
         (tmp_path / folder).mkdir()
         each.validate().id = None
-        each.save(tmp_path / folder / "g.json")
+        each.save(tmp_path / folder / "g.bin")
     saved = [{path.name: path.read_bytes() for path in (tmp_path / folder).iterdir()} for folder in "ab"]
     assert saved[0] == saved[1]
 
