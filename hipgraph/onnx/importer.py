@@ -13,10 +13,11 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TypeProto
 from hipgraph.api import Graph
 from hipgraph.errors import FormatError, InvalidGraphError, NotSupportedError, printable, reason
 from hipgraph.formats.limits import NODES
+from hipgraph.graph.layout import Dims
 from hipgraph.onnx import limits, patterns, schemas
 from hipgraph.onnx.model import Model
 from hipgraph.onnx.operators import CONVERTERS, Context
-from hipgraph.onnx.types import Dims, DType, data_type_of
+from hipgraph.onnx.types import DType, data_type_of
 from hipgraph.onnx.values import UnknownValueError, Value, known, symbolic
 
 

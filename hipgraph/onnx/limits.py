@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from hipgraph.errors import FormatError
 from hipgraph.formats.limits import RANK
-from hipgraph.onnx.types import Dims
+from hipgraph.graph.layout import Dims
 
 FILE_BYTES = 2**31  # protobuf's own
 ENTRIES = 1_000_000  # the fields of the model, of its graph and of its other large messages

@@ -16,8 +16,9 @@ from onnx import GraphProto, ModelProto, SparseTensorProto, TensorProto, numpy_h
 
 from hipgraph.errors import FormatError, reason
 from hipgraph.formats.limits import DECODED_BYTES_PER_BYTE
+from hipgraph.graph.layout import Dims
 from hipgraph.onnx import limits, wire
-from hipgraph.onnx.types import Array, Dims, dtype_of
+from hipgraph.onnx.types import Array, dtype_of
 from hipgraph.plugin.device import HOST
 
 Source = str | os.PathLike[str] | bytes | ModelProto

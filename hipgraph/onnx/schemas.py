@@ -19,7 +19,8 @@ from onnx import (
 )
 
 from hipgraph.errors import InvalidGraphError, NotSupportedError
-from hipgraph.onnx.types import Dims, DType, data_type_of, dtype_of
+from hipgraph.graph.layout import Dims
+from hipgraph.onnx.types import DType, data_type_of, dtype_of
 from hipgraph.onnx.values import Value
 
 NEWEST_OPSET = 29  # a later version of an op may mean something else

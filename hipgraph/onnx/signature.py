@@ -6,11 +6,13 @@ from onnx import ValueInfoProto
 
 from hipgraph.api import Graph
 from hipgraph.errors import FormatError, InvalidGraphError, NotSupportedError, reason
+from hipgraph.graph.layout import Dims
+from hipgraph.graph.pruning import prune
 from hipgraph.graph.tensor import Tensor, integer, integers
 from hipgraph.onnx.importer import Importer
 from hipgraph.onnx.model import Model, Source
-from hipgraph.onnx.types import Dims, DType, dtype_of
-from hipgraph.onnx.values import Value, ancestors
+from hipgraph.onnx.types import DType, dtype_of
+from hipgraph.onnx.values import Value
 
 Sizes = Mapping[str, int | Sequence[int]]
 
@@ -42,13 +44,9 @@ def finish(importer: Importer, outputs: Mapping[str, Value | None]) -> dict[str,
                     tensor = graph.identity(tensor, name=name)
                 made[name] = tensor.set_output().set_name(name)
     importer.check()
-    needed = ancestors(made.values())
-    graph.nodes = [node for node in graph.nodes if not needed.isdisjoint(node.outputs.values())]
-    kept, written = set(graph.nodes), {tensor for node in graph.nodes for tensor in node.outputs.values()}
-    graph.tensors = [t for t in graph.tensors if t.is_virtual or not t.producer if t in needed or t in written]
-    graph.tensors += made.values()  # last, so that they are in the model's order
-    for tensor in graph.tensors:
-        tensor.consumers = [node for node in tensor.consumers if node in kept]
+    prune(graph, made.values())
+    # The outputs come last, so that they are in the model's order.
+    graph.tensors = [*(t for t in graph.tensors if t.is_virtual or not t.producer), *made.values()]
     graph.assign_uids()
     return made
 

@@ -12,7 +12,6 @@ from hipgraph.graph.data_type import DataType
 
 Array = NDArray[Any]
 DType = np.dtype[Any]
-Dims = tuple[int, ...]
 
 _DATA_TYPES = {data_type.numpy: data_type for data_type in DataType}
 

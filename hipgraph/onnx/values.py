@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -13,9 +13,11 @@ import numpy as np
 from hipgraph.api import Graph
 from hipgraph.errors import NotSupportedError
 from hipgraph.graph.data_type import DataType
+from hipgraph.graph.layout import Dims
+from hipgraph.graph.pruning import ancestors
 from hipgraph.graph.tensor import Tensor
 from hipgraph.onnx import limits
-from hipgraph.onnx.types import Array, Dims, DType, data_type_of
+from hipgraph.onnx.types import Array, DType, data_type_of
 from hipgraph.plugin import GraphView
 from hipgraph.reference.kernels import evaluate
 
@@ -200,16 +202,6 @@ def cast(x: Value, dtype: Any) -> Value:
 def widened(x: Value) -> Value:
     """For a formula of several steps, whose values on the way must not be rounded to 16 bits or fewer."""
     return cast(x, x.data_type.widened.numpy)
-
-
-def ancestors(tensors: Iterable[Tensor]) -> set[Tensor]:
-    """The tensors, and all that they are made from."""
-    found, pending = set(), list(tensors)
-    while pending:
-        if (tensor := pending.pop()) not in found:
-            found.add(tensor)
-            pending.extend(tensor.producer.inputs.values() if tensor.producer else ())
-    return found
 
 
 def _flat(arguments: list[Any]) -> list[Any]:

@@ -7,8 +7,8 @@ import numpy as np
 
 from hipgraph.errors import FormatError, InvalidGraphError
 from hipgraph.formats.limits import LIST_ENTRIES
+from hipgraph.graph.layout import Dims
 from hipgraph.onnx import limits
-from hipgraph.onnx.types import Dims
 from hipgraph.onnx.values import Value, call, known
 from hipgraph.ops.rules import checked_axis
 

@@ -10,6 +10,7 @@ from hipgraph import ops
 from hipgraph.api import Graph
 from hipgraph.graph import layout
 from hipgraph.graph.data_type import STANDARD_TYPES
+from hipgraph.graph.pruning import prune
 from hipgraph.graph.tensor import Tensor
 from hipgraph.torch.forms import Form
 from hipgraph.torch.launch import Launch
@@ -53,7 +54,7 @@ class Segment:
     def build(self, results: Sequence[Value]) -> tuple[Launch, list[Any]]:
         """The call that computes `results`, and the sources of its arguments."""
         outputs = [self._output(value.tensor, value.form) for value in results if value.tensor]
-        self._prune(outputs)
+        prune(self.graph, outputs)  # or calls would pass inputs for abandoned translations and unread results
         family = "rocm" if torch.version.hip and self.device.type == "cuda" else self.device.type
         device = family if family == "cpu" else f"{family}:{self.device.index}"
         plan = self.graph.build(self._options.engine, device, autotune=self._options.autotune)
@@ -70,15 +71,3 @@ class Segment:
         if not tensor.is_virtual:  # an input, or another result: PyTorch expects memory of its own
             tensor = self.graph.identity(tensor)
         return tensor.set_stride(form.stride).set_output()
-
-    def _prune(self, outputs: list[Tensor]) -> None:
-        """Drops what abandoned translations and unread results left, so that no call passes inputs for it."""
-        live, nodes = set(outputs), set()
-        for node in reversed(self.graph.nodes):
-            if not live.isdisjoint(node.outputs.values()):
-                nodes.add(node)
-                live.update(node.inputs.values(), node.outputs.values())
-        self.graph.nodes = [node for node in self.graph.nodes if node in nodes]
-        self.graph.tensors = [tensor for tensor in self.graph.tensors if tensor in live]
-        for tensor in self.graph.tensors:
-            tensor.consumers = [node for node in tensor.consumers if node in nodes]

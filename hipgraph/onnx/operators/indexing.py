@@ -6,9 +6,10 @@ from functools import reduce
 import numpy as np
 
 from hipgraph.errors import InvalidGraphError
+from hipgraph.graph.layout import Dims
 from hipgraph.onnx import views
 from hipgraph.onnx.operators.registry import converts, one_of, require
-from hipgraph.onnx.types import Array, Dims
+from hipgraph.onnx.types import Array
 from hipgraph.onnx.values import Value, call, cast, known, numbered, pointwise, select
 from hipgraph.onnx.views import axis_of
 

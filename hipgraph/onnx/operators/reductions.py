@@ -6,10 +6,10 @@ from functools import partial
 
 import numpy as np
 
+from hipgraph.graph.layout import Dims
 from hipgraph.onnx import views
 from hipgraph.onnx.operators.indexing import positions
 from hipgraph.onnx.operators.registry import Context, converts
-from hipgraph.onnx.types import Dims
 from hipgraph.onnx.values import Value, call, cast, filled, pointwise, select, widened
 from hipgraph.onnx.views import Integers, axes_of, axis_of
 

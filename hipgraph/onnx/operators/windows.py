@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from hipgraph.errors import InvalidGraphError
+from hipgraph.graph.layout import Dims
 from hipgraph.onnx import limits, views
 from hipgraph.onnx.operators.reductions import reduced
 from hipgraph.onnx.operators.registry import Context, converts, one_of, require
-from hipgraph.onnx.types import Array, Dims
+from hipgraph.onnx.types import Array
 from hipgraph.onnx.values import Value, call, cast, filled, known, numbered, pointwise, results, widened
 
 Ints = Sequence[int] | None
