@@ -97,10 +97,17 @@ def test_more_batches_or_heads_than_its_grid_holds_are_declined(outer):
 
 
 @pytest.mark.parametrize(
-    ("name", "reason"), [("training_graph-3", "a layout that cuDNN does not take"), ("matmul-ragged-float32", "TF32")]
+    ("name", "reason"),
+    [
+        ("training_graph-3", "a layout that cuDNN does not take"),
+        ("matmul-ragged-float32", "TF32"),
+        ("window_keeps_infinity_local-stem", "mishandles infinity"),
+        ("window_keeps_infinity_local-groups", "mishandles infinity"),
+    ],
 )
 def test_contractions_that_cudnn_would_get_wrong_are_declined(name, reason):
-    group = next(g for g in largest_groups(ALL[name]()[0]) if g.anchor.op.method in ("conv_wgrad", "matmul"))
+    methods = ("conv_fprop",) if name.startswith("window") else ("conv_wgrad", "matmul")
+    group = next(g for g in largest_groups(ALL[name]()[0]) if g.anchor.op.method in methods)
     with pytest.raises(hg.NotSupportedError, match=reason):
         translate.translate(group)
 

@@ -94,9 +94,20 @@ def _convolution(recipe: Recipe, node: NodeInfo, result: Result) -> None:
     require(op.conv_mode is ops.ConvMode.CROSS_CORRELATION, "it flips its filter")
     require(op.pre_padding == op.post_padding, "its padding is uneven")
     _check_one_type(node.inputs.values())
+    if "w" in node.inputs and node.inputs["w"].data_type.itemsize == 2:
+        _check_widths(node)
     form = _image_form(node)
     operands = {name: recipe.read(node.inputs[p], form(node.inputs[p])) for p, name in _CONVOLUTIONS[type(op)].items()}
     recipe.call(op.method, [result(form)], **operands, padding=op.pre_padding, stride=op.stride, dilation=op.dilation)
+
+
+def _check_widths(node: NodeInfo) -> None:
+    """Its kernels for few channels turn -inf into 0, and those for narrow groups hand one group's NaN to the next."""
+    filters, width = node.inputs["w"].dim[:2]
+    groups = (node.inputs.get("x") or node.outputs["dx"]).dim[1] // width
+    is_depthwise = width == 1 and filters == groups > 1
+    is_wide = width % 16 == 0 and (groups == 1 or filters // groups % 16 == 0)
+    require(is_depthwise or is_wide, "cuDNN mishandles infinity unless a group's channels are a multiple of 16")
 
 
 def _matmul(recipe: Recipe, node: NodeInfo, result: Result) -> None:
