@@ -187,13 +187,15 @@ def test_streams_and_the_plan_may_go_while_their_work_is_queued(cupy):
         assert_right(y, image(seed))
 
 
-def test_the_handle_of_a_dropped_stream_is_not_reused_while_it_has_work(cupy):
+def test_a_new_stream_with_the_handle_of_a_dropped_one_has_another_timeline(cupy):
+    """CUDA reuses a handle at once, while the work on it may still use that timeline's arena."""
+    device = network(cupy.asarray(image(0))).build().device
     for _ in range(4):
         delay(cupy, stream := cupy.cuda.Stream(non_blocking=True))
-        handle, event = stream.ptr, stream.record()
+        timeline, event = device.timeline(stream.ptr), stream.record()
         del stream
         others = [cupy.cuda.Stream(non_blocking=True) for _ in range(8)]
-        assert handle not in [other.ptr for other in others] or event.done
+        assert timeline not in [device.timeline(other.ptr) for other in others]
         event.synchronize()
 
 

@@ -169,7 +169,7 @@ def test_a_hook_may_change_the_layout_of_saved_tensors(target):
 
 @on("numpy")
 def test_a_gradient_may_be_lazily_negated_or_zero(target):
-    compiled, x = target.compile(lambda x: x * x), torch.tensor(3.0, requires_grad=True)
+    compiled, x = target.compile(lambda x: x * x), torch.tensor(3.0, device=target.device, requires_grad=True)
     y = compiled(x)
     assert torch.autograd.grad((torch.complex(y.detach(), y).conj() * 2j).real, x)[0] == 12
     assert torch.autograd.grad(compiled(x).sgn(), x)[0] == 0
