@@ -20,6 +20,11 @@ def plan_arenas(uses: Sequence[Sequence[TensorInfo]], limit: float = math.inf) -
 
     An arena is larger than `limit` only if one tensor is.
     """
+    orders = [uses, uses[::-1]] if len(uses) > 2 else [uses]  # holes that one direction leaves, the other often fills
+    return min((_laid_out(order, limit) for order in orders), key=lambda arenas: sum(arena.nbytes for arena in arenas))
+
+
+def _laid_out(uses: Sequence[Sequence[TensorInfo]], limit: float) -> list[Arena]:
     last_use = {tensor: step for step, tensors in enumerate(uses) for tensor in tensors}
     homes: dict[TensorInfo, _Block] = {}
     blocks: list[_Block] = []

@@ -36,6 +36,12 @@ def test_neighbouring_holes_merge():
     assert plan_arenas([[*small, pin], small[:1], small[1:2], [large, pin]])[0].nbytes == 4 * ALIGNMENT
 
 
+def test_a_small_tensor_does_not_strand_the_hole_before_it():
+    first, middle, last = (TensorInfo.scratch(size * ALIGNMENT) for size in (3, 1, 4))
+    for uses in ([first], [first, middle], [middle, last]), ([last], [last, middle], [middle, first]):
+        assert plan_arenas(uses)[0].nbytes == 5 * ALIGNMENT
+
+
 def test_a_chain_needs_room_for_two_tensors(install):
     install(Mock("mock"))
     g = hg.Graph()
