@@ -35,7 +35,7 @@ def replace_pair(
     `belongs` says whether a file that a crash left is the companion of what `path` now holds.
     """
     staging = nullcontext() if companion_contents is None else _staged(companion, companion_contents)
-    with _staged(path, contents) as new, staging as new_companion, _locked(path.parent):
+    with _staged(path, contents) as new, staging as new_companion, locked(path.parent, os.O_RDONLY):
         old = previous(companion)
         if os.path.isfile(old) and belongs(old):
             companion.unlink(missing_ok=True)
@@ -80,14 +80,14 @@ def _fill(file: BinaryIO, contents: Contents) -> None:
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Keeps two writers from mixing their pairs, where the file system has locks."""
+def locked(path: Path, flags: int) -> Iterator[None]:
+    """Opens a file or a folder with `flags`, and keeps other lockers waiting, where the file system allows both."""
     with ExitStack() as held:
         if sys.platform != "win32":
             import fcntl
 
             with suppress(OSError):
-                held.callback(os.close, handle := os.open(folder, os.O_RDONLY))
+                held.callback(os.close, handle := os.open(path, flags, 0o666))
                 fcntl.flock(handle, fcntl.LOCK_EX)
                 held.callback(fcntl.flock, handle, fcntl.LOCK_UN)  # after a fork, closing would not release it
         yield

@@ -1,9 +1,13 @@
-"""Work on all the cores that the process may use."""
+"""Work on all the cores that the process may use, and keep other processes waiting."""
 
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
+
+from hipgraph.formats.atomic import locked
+
+__all__ = ["in_parallel", "locked", "usable_cores"]
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -180,8 +180,12 @@ class Stage:
     def is_plain(self) -> bool:
         """Whether it fills one buffer, with one element for each point and an axis for each var."""
         store = self.stores[0]
-        has_own_axes = len(loops(store.position)) == len(self.outer) and set(loops(store.position)) == set(self.outer)
-        return len(self.stores) == 1 and has_own_axes and store.mask is TRUE and not (self.inner or self.scatters)
+        is_whole = self.visits_once(store.position) and store.mask is TRUE
+        return len(self.stores) == 1 and is_whole and not (self.inner or self.scatters)
+
+    def visits_once(self, position: Sequence[Expr]) -> bool:
+        """Whether `position` has an axis for each outer var, and no other that moves."""
+        return len(loops(position)) == len(self.outer) and set(loops(position)) == set(self.outer)
 
     def value_at(self, position: Sequence[Expr], prefix: str) -> Expr:
         """What a plain stage with one sum stores at `position`. The sum's vars get new names, so none is captured."""

@@ -39,11 +39,7 @@ def pair_products(stages: Sequence[Stage], target: Target) -> list[Stage]:
 
 def _paired(stage: Stage, load: Expr, source: Stage) -> Stage | None:
     mask, *position = load.args
-    if (
-        mask is not ir.TRUE
-        or len(ir.loops(position)) != len(stage.outer)
-        or set(ir.loops(position)) != set(stage.outer)
-    ):
+    if mask is not ir.TRUE or not stage.visits_once(position):
         return None
     value = source.value_at(position, "other")
     paired = replace(stage.substituted({load: value}), nodes=tuple(dict.fromkeys(source.nodes + stage.nodes)))

@@ -1,11 +1,9 @@
 """Guards against the caches that PoCL and pyopencl keep for themselves."""
 
 import os
-import sys
 import threading
 import zlib
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,28 +11,21 @@ import platformdirs
 import pyopencl as cl
 import pyopencl.invoker
 
-if sys.platform != "win32":
-    import fcntl
+from hipgraph.plugin.parallel import locked
 
 _LOCKS = 256
 
 
-@contextmanager
-def alone_in_pocl(source: str) -> Iterator[None]:
+def alone_in_pocl(source: str) -> AbstractContextManager[None]:
     """Keeps other processes from building or loading `source`.
 
     PoCL deletes a file of its cache before it writes it again. A binary that another process reads out meanwhile lacks
     that file, and loading it aborts.
     """
     folder = Path(os.environ.get("POCL_CACHE_DIR") or platformdirs.user_cache_dir("pocl")) / "hipgraph-locks"
-    with ExitStack() as held:
-        if sys.platform != "win32":
-            with suppress(OSError):  # PoCL cannot write there either
-                folder.mkdir(parents=True, exist_ok=True)
-                file = held.enter_context((folder / str(zlib.crc32(source.encode()) % _LOCKS)).open("a"))
-                fcntl.flock(file, fcntl.LOCK_EX)
-                held.callback(fcntl.flock, file, fcntl.LOCK_UN)  # a forked child may keep the file open
-        yield
+    with suppress(OSError):  # PoCL cannot write there either
+        folder.mkdir(parents=True, exist_ok=True)
+    return locked(folder / str(zlib.crc32(source.encode()) % _LOCKS), os.O_WRONLY | os.O_CREAT)
 
 
 class _Invokers(dict[Any, Any]):
