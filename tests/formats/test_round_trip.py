@@ -265,6 +265,6 @@ def test_a_long_chain_needs_no_recursion(reload):
     assert [node.name for node in reload(g).nodes] == [node.name for node in g.nodes]
 
 
-def test_importing_hipgraph_does_not_import_safetensors():
-    code = "import sys, hipgraph; print(sorted({'safetensors'} & set(sys.modules)))"
+def test_importing_hipgraph_imports_neither_file_library():
+    code = "import sys, hipgraph; print(sorted({'flatbuffers', 'safetensors'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"
