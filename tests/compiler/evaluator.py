@@ -4,11 +4,12 @@ import math
 from functools import cache
 
 import numpy as np
+from compiler.willing import WillingEngine
 
 from hipgraph import compiler
 from hipgraph.compiler import ir
 from hipgraph.compiler.passes.fold import _FUNCTIONS
-from hipgraph.plugin import SMALL_TYPES, DataType, Engine, Launcher, Support, hookimpl, raw_bytes
+from hipgraph.plugin import SMALL_TYPES, DataType, Launcher, raw_bytes
 
 FUNCTIONS = _FUNCTIONS | {
     "erf": np.vectorize(math.erf),
@@ -111,22 +112,13 @@ def elements(memory, data_type):
     return raw_bytes(memory).view(np.uint8 if data_type in SMALL_TYPES else data_type.numpy)
 
 
-class Evaluator(Engine, Launcher):
+class Evaluator(WillingEngine, Launcher):
     name = "evaluator"
-    attribute_types = compiler.ATTRIBUTE_TYPES
     data_types = frozenset(DataType)
-    takes_size_arguments = True
 
     def __init__(self, target, generate):
         """`generate` turns a stage into a kernel. Its source is never run, but writing it must not fail."""
         self.target, self.generate = target, generate
-
-    @hookimpl
-    def hipgraph_engines(self):
-        return [self]
-
-    def support(self, node, graph, device):
-        return Support.yes(1)
 
     def build(self, part, device):
         kernels = map(self.generate, compiler.fused_stages(part, self.target))

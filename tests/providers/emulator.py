@@ -7,13 +7,14 @@ from functools import reduce
 from pathlib import Path
 
 import numpy as np
+from compiler.willing import WillingEngine
 from hipgraph_cupy import dialects
 from hipgraph_cupy.gpu import Gpu
 from hipgraph_opencl.queues import queue_of
 from hipgraph_opencl.relay import relayed_steps
 
 from hipgraph import compiler
-from hipgraph.plugin import Engine, Launcher, Support, hookimpl, raw_bytes
+from hipgraph.plugin import Launcher, raw_bytes
 
 # The fragments are as the PTX manual gives them for ldmatrix, mma.m16n8k16 and wgmma.
 HEADER = r"""
@@ -138,10 +139,8 @@ class Caller(Launcher):
         return run
 
 
-class Emulator(Engine):
+class Emulator(WillingEngine):
     name = "emulator"
-    attribute_types = compiler.ATTRIBUTE_TYPES
-    takes_size_arguments = True
     gpu = Hopper(
         cores=1,
         architecture="sm_90",
@@ -151,13 +150,6 @@ class Emulator(Engine):
         window_use="always",
         cache_bytes=2**12,
     )
-
-    @hookimpl
-    def hipgraph_engines(self):
-        return [self]
-
-    def support(self, node, graph, device):
-        return Support.yes(1)
 
     def build(self, part, device):
         steps = []

@@ -10,12 +10,13 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
+from compiler.willing import WillingEngine
 from hipgraph_cupy.gpu import Gpu
 from hipgraph_opencl.queues import queue_of
 from hipgraph_opencl.relay import relayed_steps
 
 from hipgraph import compiler
-from hipgraph.plugin import Engine, Launcher, Support, hookimpl, raw_bytes
+from hipgraph.plugin import Launcher, raw_bytes
 from hipgraph.runtime.discovery import provider_registered
 from hipgraph.testing.agreement import assert_agree
 from hipgraph.testing.cases import ALL
@@ -61,20 +62,11 @@ def elementwise(tl, function, x, *others):
     return tl.tensor(type(x.handle)(data, x.handle.dtype), x.type)
 
 
-class Simulator(Engine):
+class Simulator(WillingEngine):
     name = "simulator"
-    attribute_types = compiler.ATTRIBUTE_TYPES
-    takes_size_arguments = True
 
     def __init__(self, folder):
         self.folder = folder
-
-    @hookimpl
-    def hipgraph_engines(self):
-        return [self]
-
-    def support(self, node, graph, device):
-        return Support.yes(1)
 
     def build(self, part, device):
         queue, steps = queue_of(device), []
