@@ -34,11 +34,11 @@ HEADER = r"""
 #define __syncwarp __syncthreads
 #define __align__(n)
 #define finish_copies()
-#define shared_address(cell) (unsigned)((cell - patch) * 16)
+#define shared_address(cell) (unsigned)((cell - cells) * 16)
 struct uint2 { unsigned x, y; };
 struct uint4 { unsigned x, y, z, w; };
 struct { unsigned x; } threadIdx, blockIdx;
-extern "C" { uint4 patch[2 * CELLS]; }
+extern "C" { uint4 cells[2 * CELLS]; }
 ucontext_t scheduler, threads[THREADS];
 struct { const uint4* cell; unsigned short a[8], b[4]; } posts[2][THREADS];
 int turn;
@@ -71,7 +71,7 @@ void warpgroup_products(float (&sums)[SLOTS][2], const uint4 (&a)[TAPS], unsigne
     for (int row = 0; row < SLOTS / 2; ++row) {
       int cell = (matrix & 0x3fff) + row * (matrix >> 32 & 0x3fff);
       cell += threadIdx.x % 8 * run + threadIdx.x / 8 % 2 * halves;
-      warp_product(sums[2 * row], sums[2 * row + 1], a[tap], load_pixels(patch + (cell ^ cell / 8 % run)));
+      warp_product(sums[2 * row], sums[2 * row + 1], a[tap], load_pixels(cells + (cell ^ cell / 8 % run)));
     }
 }
 """
@@ -83,7 +83,7 @@ void thread() { CALL; is_done[threadIdx.x] = true; }
 extern "C" bool launch(int groups, void** given) {
   arguments = given;
   for (blockIdx.x = 0; blockIdx.x < groups; ++blockIdx.x) {
-    memset(patch, 0xff, sizeof patch);
+    memset(cells, 0xff, sizeof cells);
     for (int n = 0; n < THREADS; ++n) {
       getcontext(&threads[n]);
       threads[n].uc_stack = {stacks[n], 0, sizeof stacks[n]};
@@ -93,7 +93,7 @@ extern "C" bool launch(int groups, void** given) {
     }
     for (; !is_done[0]; ++turn)
       for (threadIdx.x = 0; threadIdx.x < THREADS; ++threadIdx.x) swapcontext(&scheduler, &threads[threadIdx.x]);
-    for (int n = CELLS; n < 2 * CELLS; ++n) if (patch[n].x + 1) return false;
+    for (int n = CELLS; n < 2 * CELLS; ++n) if (cells[n].x + 1) return false;
   }
   return true;
 }
@@ -113,7 +113,9 @@ def compiled(kernel):
     settings = {"CELLS": kernel.local_bytes // 16, "THREADS": kernel.threads, "CALL": call}
     settings["IS_HALF"] = int(kernel.stage.window.data_type.name == "HALF")
     portable = reduce(
-        lambda text, part: text.replace(part, "") if "asm" in part else text, kernel.definitions, kernel.source
+        lambda text, part: text.replace(part, "") if "asm" in part or "__cvta" in part else text,
+        kernel.definitions,
+        kernel.source,
     )
     any_type = "struct Any { void* p; template <class T> operator T&() { return *(T*)p; } };"
     defines = "".join(f"#define {name} {value}\n" for name, value in settings.items())

@@ -8,6 +8,7 @@ import numpy as np
 from hipgraph.compiler import ir
 from hipgraph.compiler.codegen.dialect import Dialect
 from hipgraph.compiler.codegen.native import NativeWriter
+from hipgraph.compiler.codegen.writer import INDEX
 from hipgraph.compiler.ir import Buffer, Expr, Store, Type
 from hipgraph.compiler.scheduling.schedule import WIDEST_STEP
 from hipgraph.plugin import DataType, TensorInfo
@@ -32,13 +33,13 @@ _STREAM = """#if defined(__clang__) && defined(__x86_64__)
 # The slow ways, out of line: a tile of them unrolled takes seconds to compile.
 _LANE_LOOPS = {
     "load": """__attribute__((noinline, cold))
-{vector} load_{vector}_@(global const {type}* b, @ at, @ step, int{n} mask) {{
+{vector} load_{vector}_{index}(global const {type}* b, {index} at, {index} step, int{n} mask) {{
   {type} lanes[{n}]; int live[{n}]; vstore{n}(mask, 0, live);
   for (int l = 0; l < {n}; ++l) lanes[l] = live[l] ? b[at + l * step] : 0;
   return vload{n}(0, lanes);
 }}""",
     "store": """__attribute__((noinline, cold))
-void store_{vector}_@(global {type}* b, @ at, @ step, int{n} mask, {vector} v) {{
+void store_{vector}_{index}(global {type}* b, {index} at, {index} step, int{n} mask, {vector} v) {{
   {type} lanes[{n}]; int live[{n}]; vstore{n}(v, 0, lanes); vstore{n}(mask, 0, live);
   for (int l = 0; l < {n}; ++l) if (live[l]) b[at + l * step] = lanes[l];
 }}""",
@@ -217,9 +218,9 @@ class NativeMover(NativeWriter):
 
     def _lane_loop_call(self, verb: str, buffer: Buffer, start: Expr, step: int, *rest: str) -> str:
         type, vector = self.storage_name(buffer.data_type), self._storage_vector(buffer)
-        self.helpers[_LANE_LOOPS[verb].format(type=type, vector=vector, n=self.width)] = None
+        self.helpers[_LANE_LOOPS[verb].format(type=type, vector=vector, n=self.width, index=INDEX)] = None
         self.largest_index = max(self.largest_index, ir.reach(start + self.lane * step))
-        return f"{verb}_{vector}_@({', '.join([self.buffers[buffer], self.value(start), str(step), *rest])})"
+        return f"{verb}_{vector}_{INDEX}({', '.join([self.buffers[buffer], self.value(start), str(step), *rest])})"
 
     def _vector_at(self, buffer: Buffer, address: str, length: int = 0) -> str:
         """A vector in memory at any address. vload and vstore mean the same, but PoCL moves bytes one at a time."""

@@ -153,6 +153,9 @@ class _Nest:
         with self._sweep(variables, len(reductions), reductions) as visits:
             pairs = zip(states, self._absorbed(reductions, states, visits), strict=True)
             updates = {register: value for state, new in pairs for register, value in zip(state, new, strict=True)}
+            if self._is_spread() and not self.schedule.items:  # a division branches, and a load after it would wait
+                for load in (expr for expr in ir.postorder(updates.values()) if expr.op == "load"):
+                    out.value(load)
             self._assign(updates)
         return [self._gathered(r.attr[0], state, has_lanes) for r, state in zip(reductions, states, strict=True)]
 
@@ -256,17 +259,19 @@ class _Nest:
                 places += [[ir.const(n) for n in range(v.hi + 1)] for v in variables[len(looped) :]]
                 yield [(dict(zip(variables, place, strict=True)), ir.TRUE) for place in itertools.product(*places)]
                 return
-            ordered = memory_order(variables, self.moves)
+            ordered = memory_order([v for v in variables if v not in self.schedule.unrolled], self.moves)
+            own = [[(v, ir.const(n)) for n in range(v.hi + 1)] for v in variables if v not in ordered]
             width, lane = (self.schedule.width, self.lane) if self._has_lanes(variables) else (1, ir.ZERO)
             counts = [ir.ceildiv(v.extent, width) if v is ordered[-1] else v.extent for v in ordered]
             total, team = ir.volume(counts), self.schedule.team
             trips = ir.ceildiv(total, team)
-            is_short = trips.is_const and trips.hi <= UNROLLED_TRIPS
+            is_short = trips.is_const and trips.hi <= (1 if own else UNROLLED_TRIPS)
             if is_short:
                 passes = [ir.const(trip) for trip in range(trips.hi)]
             else:
-                at_once = self.schedule.at_once if reductions else 1
-                trip = loops.enter_context(self.out.loop(ir.ceildiv(trips, at_once), self.dialect.long_loop))
+                at_once = self.schedule.at_once if reductions or not self.schedule.items else 1
+                pragma = "" if own or at_once > 1 else self.dialect.long_loop
+                trip = loops.enter_context(self.out.loop(ir.ceildiv(trips, at_once), pragma))
                 passes = [trip * at_once + number for number in range(at_once)]
             visits = []
             for trip in passes:
@@ -279,7 +284,8 @@ class _Nest:
                         ir.apply("min", start, extent - width) if ir.alignment(extent) % width else start
                     ) + lane
                     is_valid &= place[-1] >= start if reductions else ir.TRUE
-                visits.append((dict(zip(ordered, place, strict=True)), is_valid))
+                shared = dict(zip(ordered, place, strict=True))
+                visits += [(shared | dict(rest), is_valid) for rest in itertools.product(*own)]
             yield visits
 
     @contextmanager

@@ -10,7 +10,7 @@ from hipgraph.compiler.codegen.dialect import Dialect
 from hipgraph.compiler.ir import Buffer, Expr, Store, Type, Writes
 from hipgraph.plugin import DataType
 
-INDEX = "@"  # stands for the index type until the kernel's largest index is known
+INDEX = "$"  # stands for the index type until the kernel's largest index is known
 
 OPERATIONS = {
     **{name: name + operands for name, operands in ir.FUNCTIONS.items()},

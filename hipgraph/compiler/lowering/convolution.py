@@ -15,6 +15,7 @@ from hipgraph.compiler.passes.contraction import DENSE_COLUMNS
 from hipgraph.plugin import layout
 
 Convolution = ops.ConvolutionFwd | ops.ConvolutionBwd | ops.ConvolutionWrw
+PATCH_PIXELS, PATCH_WIDTH = 8, 7
 
 
 @lowers(ops.ConvolutionFwd)
@@ -92,19 +93,33 @@ def weight_gradient(at: Lowering, op: ops.ConvolutionWrw) -> None:
     (filters, width, *window), (batch, _, *plane) = at.dims("dw"), at.dims("dy")
     groups = at.dims("x")[1] // width
     *taps, group, channel, filter = outer = axes("a", [*window, groups, width, filters // groups])
-    # One flat sum fills whole tiles and splits evenly. A CPU would rather not divide in its inner loop.
-    reduced = axes("r", [ir.volume([batch, *plane])] if at.target.is_gpu else [batch, *plane])
-    image, *pixel = ir.unravel(reduced[0], [batch, *plane]) if at.target.is_gpu else reduced
+    is_dense = min(width.hi * ir.volume(window).hi, (filters // groups).hi) >= DENSE_COLUMNS
+    image, *pixel = reduced = axes("r", [batch, *plane])  # a CPU would rather not divide in its inner loop
+    if at.target.is_gpu:  # one flat sum fills whole tiles and splits evenly
+        patch = _patch(plane, window) if not is_dense else [1] * len(plane)
+        counts = [extent // size for extent, size in zip(plane, patch, strict=True)]
+        flat, *offsets = reduced = axes("r", [ir.volume([batch, *counts]), *map(ir.const, patch)])
+        image, *corner = ir.unravel(flat, [batch, *counts])
+        pixel = [start * size + offset for start, size, offset in zip(corner, patch, offsets, strict=True)]
     cell, feature = _cell(op, pixel, taps), group * (filters // groups) + filter
     is_real = inside(cell, at.dims("x")[2:]) if any(op.pre_padding + op.post_padding) else ir.TRUE
     source, sample = [image, group * width + channel, *cell], [image, feature, *pixel]
     x, dy = Factor.of(at, "x", at.stored("x", source)), Factor.of(at, "dy", at.stored("dy", sample))
-    if min(width.hi * ir.volume(window).hi, (filters // groups).hi) >= DENSE_COLUMNS:
+    if is_dense:
         x, dy = _channels_last(at, "x", x, channel), _channels_last(at, "dy", dy, filter)
     x, dy = x.at(source, is_real), dy.at(sample)
     position = [feature, channel, *_flipped(op, window, taps)]
     store = at.store("dw", position, operands.sum_of_products(at, reduced, x, dy), order=at.buffer("x").order)
     at.emit(outer, store, is_contraction=True)
+
+
+def _patch(plane: Sequence[Expr], window: Sequence[Expr]) -> list[int]:
+    """The pixels that a thread sums in one pass, whose windows overlap. They divide the plane."""
+    sizes: list[int] = []
+    for extent, taps in zip(reversed(plane), reversed(window), strict=True):
+        most = min(PATCH_PIXELS // math.prod(sizes), PATCH_WIDTH) if taps.hi > 1 else 1
+        sizes.insert(0, max(size for size in range(1, most + 1) if ir.alignment(extent) % size == 0))
+    return sizes
 
 
 class _Filtering:

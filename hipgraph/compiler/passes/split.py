@@ -9,6 +9,8 @@ from hipgraph.compiler.passes.contraction import FEW_ROWS, Contraction
 from hipgraph.compiler.target import Target
 
 BAND = 64  # rows of a matrix that a CPU reads side by side
+FEW_PARTS = 4
+LEAST, WAVES = 512, 4
 LONGEST_CHAIN = 4096  # additions in a row, beyond which a float32 sum loses too much
 
 
@@ -50,8 +52,8 @@ def _parts_wanted(stage: Stage, target: Target) -> int:
         results //= rows  # a thread's tile takes them all
     along_rows = _is_along_rows(stage)
     if target.is_gpu:
-        groups, least = (results, 8192) if along_rows else (-(-results // 64), 512)
-        parts = min(4 * target.cores // groups, length // least)
+        groups, least = (results, 8192) if along_rows else (-(-results // 64), LEAST)
+        parts = min(WAVES * target.cores // groups, length // least)
     elif contraction and _leaps(contraction):
         parts = length // BAND
     else:
@@ -102,6 +104,10 @@ def _split(stage: Stage, variable: Expr, parts: int, interleaves: bool) -> tuple
         stores += [Store(Buffer.temporary(dims, value.type.storage), (part, *outer), value) for value in partials]
         loads = [store.buffer.load([sweep, *outer]) for store in stores[-len(partials) :]]
         unordered = replace(reducer, append=None)  # the parts interleave in the order of the original sweep
-        totals |= dict(zip(ir.picks(reduction), unordered.over([sweep], *loads), strict=True))
+        combined = unordered.over([sweep], *loads)
+        if sweep.hi < FEW_PARTS:  # a map, which what follows can join
+            each = [tuple(ir.substitute(loads, {sweep: ir.const(n)})) for n in range(sweep.hi + 1)]
+            combined = unordered.absorb(None, each, in_order=False)
+        totals |= dict(zip(ir.picks(reduction), combined, strict=True))
     first = replace(stage, outer=(part, *stage.outer), stores=tuple(stores))
     return first, replace(stage.substituted(totals), is_contraction=False)

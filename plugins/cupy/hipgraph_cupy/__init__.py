@@ -33,6 +33,13 @@ class CupyEngine(Engine):
             choices=("auto", "always", "never"),
             trials=("always", "never"),
         ),
+        Knob(
+            "cupy.pipeline",
+            "auto",
+            "When a 16-bit matrix product or attention gets a pipelined kernel, if that can run it",
+            choices=("auto", "always", "never"),
+            trials=("always", "never"),
+        ),
     )
 
     def devices(self) -> Sequence[Device]:
@@ -52,8 +59,8 @@ class CupyEngine(Engine):
         from hipgraph_cupy.device import GpuDevice
 
         assert isinstance(device, GpuDevice)
-        tf32, tile, window = (part.knobs[f"cupy.{name}"] for name in ("tf32", "tile", "window"))
-        gpu = replace(device.gpu, allows_tf32=bool(tf32), tile_change=tile, window_use=window)
+        tf32, tile, window, pipeline = (part.knobs[f"cupy.{name}"] for name in ("tf32", "tile", "window", "pipeline"))
+        gpu = replace(device.gpu, allows_tf32=bool(tf32), tile_change=tile, window_use=window, pipeline_use=pipeline)
         return [program.kernel.step(device.load(program), device.launcher) for program in gpu.compile(part)]
 
 

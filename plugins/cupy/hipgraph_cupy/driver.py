@@ -1,7 +1,7 @@
-"""The few CUDA driver calls that CuPy does not wrap: overlapped launches, and editing a captured graph."""
+"""The few CUDA driver calls that CuPy does not wrap: overlapped launches, and shaping and editing a captured graph."""
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from ctypes import Structure, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from functools import cache
@@ -10,7 +10,7 @@ from typing import Any
 from hipgraph.errors import ExecutionError
 
 LEAST_VERSION = 12030  # captures overlapped launches
-_RELAXED_CAPTURE = 2
+_RELAXED_CAPTURE, _REPLACE_TAILS = 2, 1
 _SHAPE = [(name, c_uint) for name in ("groups", "groups_y", "groups_z", "threads", "threads_y", "threads_z", "shared")]
 
 
@@ -59,11 +59,17 @@ def stream_id(stream: int) -> int:
     return number.value
 
 
-def last_captured_node(stream: int) -> c_void_p:
+def capture_tails(stream: int) -> list[int]:
+    """The nodes that the next captured one will wait for."""
     nodes, edges, count = ctypes.POINTER(c_void_p)(), c_void_p(), c_size_t()
     query = library().cuStreamGetCaptureInfo_v3
     check(query(c_void_p(stream), byref(c_int()), None, None, byref(nodes), byref(edges), byref(count)))
-    return c_void_p(nodes[0])
+    return list(nodes[: count.value]) if count.value else []
+
+
+def set_capture_tails(stream: int, nodes: Sequence[int]) -> None:
+    update, array = library().cuStreamUpdateCaptureDependencies_v2, (c_void_p * len(nodes))(*nodes)
+    check(update(c_void_p(stream), array, None, c_size_t(len(nodes)), _REPLACE_TAILS))
 
 
 @contextmanager

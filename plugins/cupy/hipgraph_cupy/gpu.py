@@ -9,11 +9,13 @@ from hipgraph import compiler
 from hipgraph.compiler import Chain, Contraction, Dialect, Kernel, WeightLayout
 from hipgraph.compiler.ir import Stage, Window
 from hipgraph.plugin import DataType, GraphView
-from hipgraph_cupy import dialects, rtc, tiles, triton_attention, triton_matmul
-from hipgraph_cupy.hardware import Hardware
+from hipgraph_cupy import attention, dialects, rtc, tiles, triton_attention, triton_matmul
+from hipgraph_cupy.hardware import HOPPER, Hardware
+from hipgraph_cupy.operand_writer import OperandKernel
+from hipgraph_cupy.pipeline.choice import attention_kernel, product_kernel
 from hipgraph_cupy.triton_pool import compile_in_worker, fingerprint, triton_version
 from hipgraph_cupy.triton_printer import storage_type
-from hipgraph_cupy.triton_template import TritonKernel, operand_bytes
+from hipgraph_cupy.triton_template import TritonKernel
 from hipgraph_cupy.window.choice import choose_patch, is_chosen, resident_groups
 from hipgraph_cupy.window.kernel import render as render_window
 from hipgraph_cupy.window.shape import Shape
@@ -50,7 +52,7 @@ class Gpu(Hardware):
 
     def pairs_products(self, products: Sequence[Contraction]) -> bool:
         is_templated = all(p.is_dense and self.has_matrix_kernel(p.reduction.type.storage) for p in products)
-        return is_templated and tiles.pairing_pays(_problem(products), self.cores)
+        return is_templated and tiles.pairing_pays(tiles.Problem.of(products), self.cores)
 
     def has_window_kernel(self, window: Window) -> bool:
         return is_chosen(Shape(window), self)
@@ -76,7 +78,9 @@ class Gpu(Hardware):
 
     def job(self, kernel: Kernel) -> Job:
         if not isinstance(kernel, TritonKernel):
-            return Job(kernel.source, is_triton=False, shared_bytes=kernel.local_bytes if kernel.stage.window else 0)
+            return Job(
+                kernel.source, is_triton=False, shared_bytes=kernel.local_bytes * isinstance(kernel, OperandKernel)
+            )
         tile = kernel.tile
         request = {
             "name": kernel.name,
@@ -96,11 +100,15 @@ class Gpu(Hardware):
         if not (stage.reductions and self.has_matrix_kernel(stage.reductions[-1].type.storage)):
             return None
         if (products := Contraction.each_of(stage)) and all(product.is_dense for product in products):
-            tile = tiles.choose_tile(_problem(products), self.cores, self.shared_bytes, self.tile_change)
-            return triton_matmul.render(stage, products, tile, self)
-        if (chain := Chain.of(stage)) and triton_attention.fits(chain):
-            tile = tiles.choose_attention_tile(triton_attention.problem(chain), self.cores, self.shared_bytes)
-            return triton_attention.render(stage, chain, tile, self)
+            tile = tiles.choose_tile(tiles.Problem.of(products), self.cores, self.shared_bytes, self.tile_change)
+            return product_kernel(stage, products, self, self.dialect) or triton_matmul.render(
+                stage, products, tile, self
+            )
+        if (chain := Chain.of(stage)) and attention.fits(chain):
+            tile = tiles.choose_attention_tile(attention.problem(chain), self.cores, self.shared_bytes)
+            return attention_kernel(stage, chain, self, self.dialect) or triton_attention.render(
+                stage, chain, tile, self
+            )
         return None
 
     def assemble(self, job: Job) -> Binary:
@@ -108,17 +116,10 @@ class Gpu(Hardware):
             reply = json.loads(compiler.cached((*fingerprint(), job.text), lambda: compile_in_worker(job.text)))
             return Binary(base64.b64decode(reply["binary"]), reply["shared"])
         tool = rtc.nvrtc() if self.capability else rtc.hiprtc()
-        architecture = self.architecture + "a" * (self.capability == 90)  # with Hopper's own instructions
+        architecture = self.architecture + "a" * (self.capability == HOPPER)  # with Hopper's own instructions
         options = (f"{'--gpu-architecture' if self.capability else '--offload-arch'}={architecture}",)
         code = compiler.cached((tool.version, options, job.text), lambda: tool.compile(job.text, options))
         return Binary(code, job.shared_bytes)
-
-
-def _problem(products: Sequence[Contraction]) -> tiles.Problem:
-    (rows, columns, _, batches), depth = products[0].size, sum(product.size[2] for product in products)
-    itemsize = max(operand_bytes([product.left, product.right]) for product in products)
-    run = max(product.depth[-1].hi + 1 for product in products)
-    return tiles.Problem(rows, columns, depth, batches, run, itemsize, len(products))
 
 
 def _type_code(data_type: DataType) -> str:

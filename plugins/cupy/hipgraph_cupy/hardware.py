@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from hipgraph.compiler import Target
 
+HOPPER = 90  # the one compute capability that has `wgmma`
+
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware(Target):
@@ -16,6 +18,7 @@ class Hardware(Target):
     allows_tf32: bool = False
     tile_change: str = "default"
     window_use: str = "auto"  # or "always" or "never"
+    pipeline_use: str = "auto"  # likewise
 
     @property
     def capability(self) -> int | None:

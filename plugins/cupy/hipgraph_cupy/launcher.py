@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from ctypes import addressof, byref, c_uint64, c_void_p
-from functools import partial
+from functools import cached_property, partial
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,6 +12,7 @@ from hipgraph.compiler import Kernel
 from hipgraph.compiler.grid import FoldedKernel, grid_of
 from hipgraph.plugin import Arguments, Launcher, Memory, Runner, Step, Stream, TensorInfo
 from hipgraph_cupy import driver
+from hipgraph_cupy.branches import predecessors
 from hipgraph_cupy.gpu import SPARE_PARAMS
 
 if TYPE_CHECKING:
@@ -52,10 +53,12 @@ class Launch:
             self.values[place] = int.from_bytes(packed, "little")
         return before != (bytes(self.values), config.groups)
 
-    def update(self, executable: int, node: c_void_p) -> None:
+    def update(self, executable: int, node: int) -> None:
         """Writes the arguments into a graph's node. Replays that are already queued keep the old ones."""
         params = driver.KernelNode(self._function, *self._shape(), addressof(self._params))
-        driver.check(driver.library().cuGraphExecKernelNodeSetParams_v2(c_void_p(executable), node, byref(params)))
+        driver.check(
+            driver.library().cuGraphExecKernelNodeSetParams_v2(c_void_p(executable), c_void_p(node), byref(params))
+        )
 
     def _shape(self) -> tuple[int, ...]:
         config = self._config
@@ -90,7 +93,7 @@ class Recording:
         borrowed: Mapping[TensorInfo, int],
         can_replay: bool,
     ) -> None:
-        self._device, self._steps = device, steps
+        self._device, self._steps, self._owned, self._slots = device, steps, owned, borrowed
         self._launches = [Launch(s.work, device.gpu.overlaps) if isinstance(s.work, Loaded) else Call(s) for s in steps]
         self._sized = [launch for launch in self._launches if isinstance(launch, Launch) and launch.has_sizes]
         self._borrowed: list[tuple[int, Any, Any]] = []
@@ -102,9 +105,10 @@ class Recording:
                 else:
                     launch.values[place] = owned[tensor]
         self._arguments: Arguments | None = None
-        self._wants_graph = can_replay and device.replays and len(steps) >= SHORTEST_GRAPH
+        self._has_branches = device.replays and len(steps) >= SHORTEST_GRAPH
+        self._wants_graph = can_replay and self._has_branches
         self._graph: Any = None
-        self._nodes: dict[Launch, c_void_p] = {}
+        self._nodes: dict[Launch | Call, list[int]] = {}
         self._stale: set[Launch] = set()
 
     def __call__(self, memories: Sequence[Memory], arguments: Arguments, stream: Stream) -> None:
@@ -120,7 +124,10 @@ class Recording:
         if arguments is not self._arguments:
             self._stale.update([launch for launch in self._sized if launch.resize(arguments)])
             self._arguments = arguments
-        if is_first or not self._wants_graph or cupy.cuda.runtime.streamIsCapturing(stream):
+        if self._has_branches and cupy.cuda.runtime.streamIsCapturing(stream):
+            self._add_nodes(stream)
+            return
+        if is_first or not self._wants_graph:
             for launch in self._launches:
                 launch.start(stream)
             return
@@ -128,7 +135,7 @@ class Recording:
             self._capture()
         while self._stale:
             launch = self._stale.pop()
-            launch.update(self._graph.graphExec, self._nodes[launch])
+            launch.update(self._graph.graphExec, *self._nodes[launch])
         cupy.cuda.runtime.graphLaunch(self._graph.graphExec, stream)
 
     def _capture(self) -> None:
@@ -136,14 +143,27 @@ class Recording:
         with driver.outside_capture():
             side.begin_capture(cupy.cuda.runtime.streamCaptureModeRelaxed)
             try:
-                for launch in self._launches:
-                    launch.start(side.ptr)
-                    if isinstance(launch, Launch):
-                        self._nodes[launch] = driver.last_captured_node(side.ptr)
+                self._nodes = dict(zip(self._launches, self._add_nodes(side.ptr), strict=True))
             finally:
                 graph = side.end_capture()
         self._graph = graph
         self._stale.clear()
+
+    def _add_nodes(self, stream: int) -> list[list[int]]:
+        """Captures each launch after only those that it needs, so that branches run side by side."""
+        nodes: list[list[int]] = []
+        before, loose = driver.capture_tails(stream), set(range(len(self._launches)))
+        for launch, waits in zip(self._launches, self._predecessors, strict=True):
+            driver.set_capture_tails(stream, [node for step in waits for node in nodes[step]] or before)
+            launch.start(stream)
+            nodes.append(driver.capture_tails(stream))
+            loose.difference_update(waits)
+        driver.set_capture_tails(stream, [node for step in sorted(loose) for node in nodes[step]])
+        return nodes
+
+    @cached_property
+    def _predecessors(self) -> list[list[int]]:
+        return predecessors(self._steps, self._owned, self._slots)
 
 
 class GpuLauncher(Launcher):

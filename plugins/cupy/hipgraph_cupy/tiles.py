@@ -1,8 +1,13 @@
 """Chooses the tile of a dense contraction from its size and the device."""
 
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from hipgraph.compiler import Contraction
+from hipgraph.compiler.ir import Expr
+
 SPLIT_DEPTH = 512  # the least that each part of a split contraction should sum
+MEDIUM, WIDE = 768, 2
 _SHAPES = {2: [(64, 16), (64, 32), (64, 64), (64, 128), (128, 128)], 4: [(64, 32), (64, 64), (128, 64)]}  # by itemsize
 # Factors for the rows, columns and depth, for autotuning to try.
 TILE_CHANGES = {
@@ -35,8 +40,21 @@ class Problem(NamedTuple):
     itemsize: int
     sums: int = 1  # results of the size of a tile
 
+    @classmethod
+    def of(cls, products: Sequence[Contraction]) -> "Problem":
+        (rows, columns, _, batches), depth = products[0].size, sum(product.size[2] for product in products)
+        itemsize = max(operand_bytes([product.left, product.right]) for product in products)
+        run = max(product.depth[-1].hi + 1 for product in products)
+        return cls(rows, columns, depth, batches, run, itemsize, len(products))
+
     def tiles(self, rows: int, columns: int) -> int:
         return -(-self.rows // rows) * -(-self.columns // columns) * self.batches
+
+
+def operand_bytes(operands: Iterable[Expr]) -> int:
+    """2 if all are loaded in, or rounded to, one 16-bit type, which tensor cores take. Otherwise 4."""
+    types = {o.attr.data_type if o.op == "load" else o.attr if o.op == "narrow" else None for o in operands}
+    return 2 if len(types) == 1 and (type := types.pop()) and type.itemsize == 2 else 4
 
 
 def choose_tile(problem: Problem, cores: int, shared_bytes: int, change: str = "default") -> Tile:
@@ -109,8 +127,9 @@ def choose_parts(rows: int, columns: int, depth: int, batches: int, cores: int) 
     """Splitting costs a second kernel, so it pays only for a long sum that leaves most of the device idle."""
     problem = Problem(rows, columns, depth, batches, depth, 2)
     small = min(cores // problem.tiles(64, 32), depth // SPLIT_DEPTH)
-    large = min(2 * cores // problem.tiles(128, 128), depth // (4 * SPLIT_DEPTH))  # as for a weight gradient
-    return max(small if small >= 4 else 1, large if depth > 16 * max(rows, columns) else 1)
+    large = min(WIDE * cores // problem.tiles(128, 128), depth // (4 * SPLIT_DEPTH))  # as for a weight gradient
+    medium = min(cores // problem.tiles(128, 128), depth // MEDIUM)
+    return max(small if small >= 4 else medium if medium >= 3 else 1, large if depth > 16 * max(rows, columns) else 1)
 
 
 def _fit(extent: int, most: int) -> int:

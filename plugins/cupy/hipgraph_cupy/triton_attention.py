@@ -1,6 +1,5 @@
 """The Triton template for attention's chains of two products: the forward pass, dq, and dk with dv."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -8,47 +7,12 @@ from hipgraph.compiler import Chain, Kernel, ir
 from hipgraph.compiler.ir import Expr, Stage, Type
 from hipgraph.compiler.kernel import parameters
 from hipgraph.compiler.passes.chain import factors
+from hipgraph_cupy.attention import Blocks, Tiling, matrices, without_scale
 from hipgraph_cupy.hardware import Hardware
-from hipgraph_cupy.tiles import AttentionProblem, Tile
+from hipgraph_cupy.positions import count, place
+from hipgraph_cupy.tiles import Tile, operand_bytes
 from hipgraph_cupy.triton_printer import Printer, storage_type
-from hipgraph_cupy.triton_template import count, finish, operand_block, operand_bytes, place, within_edges, write_stores
-
-
-def matrices(chain: Chain) -> list[Expr]:
-    """The operands of all its products."""
-    inner = [side for dot in chain.dots for side in dot.args[0].args]
-    return inner + [operand for sweep in chain.sweeps if (operand := factors(sweep)[1])]
-
-
-def fits(chain: Chain) -> bool:
-    """Whether the chain has the form below. It may not, if fusion or a size of 1 has changed it."""
-    depth = chain.depth[-1]
-    return (
-        bool(chain.dots)
-        and len(chain.columns) == 1
-        and ir.alignment(depth.extent) % 128 == 0
-        and all(dot.args[0].op == "mul" and len(dot.attr[1]) == 1 for dot in chain.dots)
-        and all(
-            depth not in dot.args[0].args[0].vars and dot.args[0].args[1].vars.isdisjoint(chain.rows)
-            for dot in chain.dots
-        )
-    )
-
-
-def split_rows(chain: Chain) -> tuple[Sequence[Expr], Sequence[Expr]]:
-    """The batch and the rows of a tile. Heads that share keys fill a tile together only if one has few queries."""
-    if chain.rows and (longest := max(chain.rows, key=lambda axis: axis.hi)).hi >= 63:
-        return [*chain.batch, *(axis for axis in chain.rows if axis is not longest)], [longest]
-    return chain.batch, chain.rows
-
-
-def problem(chain: Chain) -> AttentionProblem:
-    batch, rows = split_rows(chain)
-    head = max(variable.hi + 1 for variable in (*chain.columns, *(dot.attr[1][0] for dot in chain.dots)))
-    sums = sum(factors(sweep)[1] is not None for sweep in chain.sweeps)
-    return AttentionProblem(
-        ir.points(rows), ir.points(batch), head, len(chain.dots), sums, operand_bytes(matrices(chain))
-    )
+from hipgraph_cupy.triton_template import finish, operand_block, within_edges, write_stores
 
 
 def render(stage: Stage, chain: Chain, tile: Tile, gpu: Hardware) -> Kernel:
@@ -61,16 +25,11 @@ class _Template:
         self.out = out = Printer(parameters(stage))
         self.row = out.down("row", tile.rows)
         self.across, self.down = out.across("across", tile.depth), out.down("down", tile.depth)
-        batch, rows = split_rows(chain)
-        tiles = ir.ceildiv(count(rows), tile.rows)
-        self.groups = count(batch) * tiles
-        which, number = ir.unravel(ir.var("group", self.groups), [count(batch), tiles])
-        # Under a causal mask the last queries have most keys, and the longest tiles should start first.
-        is_reversed = not ir.live_range(chain.sweeps[0], []).end.vars.isdisjoint(rows)
-        flat = (tiles - 1 - number if is_reversed else number) * tile.rows + self.row
+        tiling = Tiling(chain, tile.rows)
+        self.groups, group = tiling.tiles, ir.var("group", tiling.tiles)
         self._heads: dict[Expr, str] = {}
-        self.edges = {self.row: flat < count(rows)}
-        self.outer = place(batch, which) | place(rows, flat) | {chain.columns[0]: self._head_block(chain.columns[0])}
+        self.edges = {self.row: tiling.top(group) + self.row < tiling.rows}
+        self.outer = tiling.values(group, self.row) | {chain.columns[0]: self._head_block(chain.columns[0])}
         self.itemsize = operand_bytes(matrices(chain))
         self.dot = "tl.dot" if self.itemsize == 2 else "float32_dot"
         self.sums = {sweep: f"sums{n}" for n, sweep in enumerate(chain.sweeps) if factors(sweep)[1]}
@@ -104,17 +63,8 @@ class _Template:
         """The blocks that the mask leaves whole run without it. Those at its two edges share a second loop."""
         size, (*others, depth) = self.tile.depth, self.chain.depth
         sweeps = ir.substitute(self.chain.sweeps, self.outer)
-        ranges = [ir.live_range(sweep, [self.row]) for sweep in sweeps]
-        live = (
-            ranges[0]
-            if len({r[:4] for r in ranges}) == 1
-            else ir.LiveRange(ir.ZERO, depth.extent, ir.ZERO, ir.ZERO, [])
-        )
-        least, most = partial(ir.apply, "min"), partial(ir.apply, "max")
-        end = ir.ceildiv(live.end, size)
-        begin = least(live.begin // size, end)
-        first = least(most(ir.ceildiv(live.full_begin, size), begin), end)
-        last = most(least(live.full_end // size, end), first)
+        begin, first, last, end, known = Blocks.of(sweeps, self.row, size)
+        most = partial(ir.apply, "max")
         whole, before = most(last - first, 0), first - begin
         ragged = most(before + end - last, 0)
         for name, length, skips in (("inner", whole, True), ("edge", ragged, False)):
@@ -124,8 +74,7 @@ class _Template:
             with self.out.loop(name, extent, ir.ZERO, count(others) * length) as step:
                 other, trip = ir.unravel(step, [count(others), most(length, 1)]) if others else (ir.ZERO, step)
                 block = first + trip if skips else ir.select(trip < before, begin + trip, last + trip - before)
-                known = dict.fromkeys(live.conditions if skips else (), ir.TRUE)
-                self._step(ir.substitute(sweeps, known) if known else sweeps, place(others, other), block * size)
+                self._step(ir.substitute(sweeps, known) if skips else sweeps, place(others, other), block * size)
 
     def _step(self, sweeps: Sequence[Expr], others: dict[Expr, Expr], start: Expr) -> None:
         out, depth = self.out, self.chain.depth[-1]
@@ -149,9 +98,7 @@ class _Template:
 
         if self.softmax:
             exp = "tl.exp2" if self.softmax.exp == "exp2" else "libdevice.exp"
-            scores, scale = sweeps[0].args[0], 1.0
-            if scores.op == "mul" and scores.args[1].is_const and 0 < scores.args[1].attr < math.inf:
-                scores, scale = scores.args[0], scores.args[1].attr  # so it scales one peak, and fuses into the rest
+            scores, scale = without_scale(sweeps[0].args[0])
             out.line(f"base, grown = softmax_base({weight(scores)}, {scale}, peak)")
             out.line(f"weights, decay = {exp}({weight(scores)} * {scale} - base[:, None]), {exp}(peak - base)")
             out.line("peak, total = grown, total * decay + tl.sum(weights, 1)")

@@ -6,20 +6,17 @@ from hipgraph.compiler import Contraction, Kernel, ir
 from hipgraph.compiler.ir import Expr, Stage, Type
 from hipgraph.compiler.kernel import parameters
 from hipgraph_cupy.hardware import Hardware
-from hipgraph_cupy.tiles import Tile
+from hipgraph_cupy.positions import count, place, tile_position
+from hipgraph_cupy.tiles import Tile, operand_bytes
 from hipgraph_cupy.triton_printer import Printer
 from hipgraph_cupy.triton_template import (
     Edges,
-    count,
     finish,
     operand_block,
-    operand_bytes,
-    place,
     within_edges,
     write_stores,
 )
 
-_BAND = 8  # row tiles that sweep the columns together, so that both operands stay in L2
 _MOST_HELD = 64 * 128  # results in a tile whose registers have room for the epilogue's operands too
 
 
@@ -30,7 +27,7 @@ def render(stage: Stage, products: Sequence[Contraction], tile: Tile, gpu: Hardw
     height, width, batches = count(shape.rows), count(shape.columns), count(shape.batch)
     counts = ir.ceildiv(height, tile.rows), ir.ceildiv(width, tile.columns)
     groups = batches * ir.volume(counts)
-    batch, row_tile, column_tile = _tile_position(ir.var("group", groups), batches, *counts)
+    batch, row_tile, column_tile = tile_position(ir.var("group", groups), batches, *counts)
     rows, columns = row_tile * tile.rows + row, column_tile * tile.columns + column
     outer = place(shape.batch, batch) | place(shape.rows, rows) | place(shape.columns, columns)
     edges = {row: rows < height, column: columns < width}
@@ -66,9 +63,3 @@ def _sum(out: Printer, product: Contraction, label: str, outer: dict[Expr, Expr]
             blocks.append(operand_block(out, value, {**edges, depth: reached < run.extent}, shape, itemsize))
         out.line(f"{sums} = {'tl.dot' if itemsize == 2 else 'float32_dot'}({', '.join(blocks)}, {sums})")
     return ir.node("register", Type.F32, (row, column), sums)
-
-
-def _tile_position(group: Expr, batches: Expr, row_tiles: Expr, column_tiles: Expr) -> tuple[Expr, Expr, Expr]:
-    band = _BAND if column_tiles.hi > _BAND and ir.alignment(row_tiles) % _BAND == 0 else 1
-    batch, bands, column, row = ir.unravel(group, [batches, row_tiles // band, column_tiles, ir.const(band)])
-    return batch, bands * band + row, column

@@ -1,6 +1,6 @@
 """What the Triton templates share: tiles of a flat grid, their edges, and the kernel around a body."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from hipgraph.compiler import Kernel, ir
@@ -17,20 +17,6 @@ Edges = Mapping[Expr, Expr]  # for each block var, where it is inside the result
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TritonKernel(Kernel):
     tile: Tile
-
-
-def count(variables: Sequence[Expr]) -> Expr:
-    return ir.volume(variable.extent for variable in variables)
-
-
-def place(variables: Sequence[Expr], flat: Expr) -> dict[Expr, Expr]:
-    return dict(zip(variables, ir.unravel(flat, [variable.extent for variable in variables]), strict=True))
-
-
-def operand_bytes(operands: Iterable[Expr]) -> int:
-    """2 if all are loaded in, or rounded to, one 16-bit type, which tensor cores take. Otherwise 4."""
-    types = {o.attr.data_type if o.op == "load" else o.attr if o.op == "narrow" else None for o in operands}
-    return 2 if len(types) == 1 and (type := types.pop()) and type.itemsize == 2 else 4
 
 
 def within_edges(value: Expr, edges: Edges) -> Expr:

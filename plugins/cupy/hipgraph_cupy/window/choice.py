@@ -1,12 +1,12 @@
 """Whether a convolution gets the window kernel, and with which tile. The thresholds were measured on an H100."""
 
 from hipgraph.compiler import ir
-from hipgraph_cupy.hardware import Hardware
+from hipgraph_cupy.hardware import HOPPER, Hardware
+from hipgraph_cupy.operand_writer import CELL
 from hipgraph_cupy.tiles import TILE_CHANGES
 from hipgraph_cupy.window.patch import Patch
-from hipgraph_cupy.window.shape import CELL, PIXELS, TERMS, Shape
+from hipgraph_cupy.window.shape import PIXELS, TERMS, Shape
 
-HOPPER = 90
 MOST_ROWS = 32  # the widest product of a warpgroup
 SETUP_ROWS = 3  # what starting a group costs, in rows of its tile
 REGISTERS, SPARE_REGISTERS = 65536, 32  # of a multiprocessor; and of a thread, beside its sums and weights

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from hipgraph.compiler import ir
 from hipgraph.compiler.ir import Expr, Stage, Store
-from hipgraph_cupy.window.frame import PAIR, Frame, Values
-from hipgraph_cupy.window.shape import CELL
-from hipgraph_cupy.window.writer import ROLLED, UNROLL, OperandWriter
+from hipgraph_cupy.operand_writer import CELL, PAIR, ROLLED, UNROLL, OperandWriter
+from hipgraph_cupy.positions import Values
+from hipgraph_cupy.window.frame import Frame
 
 SPOTS_AT_ONCE = 16  # whose loads are in flight together
 
@@ -62,9 +62,7 @@ class Epilogue:
             values, exists = self._result(spot)
             placed = self.stage.substituted({ir.picks(self.reduction)[0]: total}).substituted(values)
             stores += [store._replace(mask=store.mask & exists) for store in placed.stores]
-        for store in stores:  # every load comes before any store
-            self.out.value(store.value)
-        self.out.store_all(stores)
+        self.out.store_together(stores)
 
     def _redo_nan(self, sums: Expr, slot: Expr) -> None:
         """A NaN may come from a false term. The thread then sums again from the patch, slowly, without those."""

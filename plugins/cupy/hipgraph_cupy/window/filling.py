@@ -5,9 +5,10 @@ from itertools import islice
 
 from hipgraph.compiler import ir
 from hipgraph.compiler.ir import Expr
-from hipgraph_cupy.window.frame import PAIR, TERM, Frame, Values, inside
-from hipgraph_cupy.window.shape import CELL, FILTERS, TERMS
-from hipgraph_cupy.window.writer import ROLLED, UNROLL, OperandWriter, masked
+from hipgraph_cupy.operand_writer import CELL, PAIR, ROLLED, TERM, UNROLL, OperandWriter, masked
+from hipgraph_cupy.positions import Values, inside
+from hipgraph_cupy.window.frame import Frame
+from hipgraph_cupy.window.shape import FILTERS, TERMS
 
 Channel = Callable[[Expr], tuple[Values, Expr]]  # for a term of the planes: its vars, and whether it exists
 CELLS_AT_ONCE = 16  # whose loads a thread has in flight
@@ -35,7 +36,7 @@ def _copy(out: OperandWriter, frame: Frame, image: Expr, chunks: range, channel:
                 pixel, is_reached = frame.reaching(row, column * window.stride[1] + phase + TERM // span)
                 term, exists = channel(chunk * CELL + TERM % span)
                 value = masked(ir.substitute([image], pixel | term)[0], is_reached & exists & is_own)
-                cell = f"patch[{patch.swizzled(out.value(patch.cell(phase, chunks.start + chunk, row, column)))}]"
+                cell = f"cells[{patch.swizzled(out.value(patch.cell(phase, chunks.start + chunk, row, column)))}]"
                 source = out.copy_source(value, window.data_type) if patch.run > 1 else None
                 move = f"start_copy(&{cell}, {source});" if source else f"{cell} = {out.word(value, window.data_type)};"
                 moves.setdefault(out.value(is_own), []).append(move)
@@ -73,7 +74,7 @@ def _compute(out: OperandWriter, frame: Frame, image: Expr, depth: Expr) -> None
     chunks = range(patch.chunks, patch.chunks + 2 * steps)
     _copy(out, frame, pixels, chunks, lambda term: ({depth: term}, term < depth.extent))
 
-    own = inside(frame.first_filter + PAIR, ir.const(frame.shape.filters))
+    own = inside(frame.first_filter + PAIR, ir.const(frame.shape.filters), PAIR)
     weights = [_weights(out, frame, weight, own, depth, step * TERMS) for step in range(steps)]
     (epilogue,) = ir.substitute([image], {ir.picks(product)[0]: (hole := ir.node("register", image.type, attr="sum"))})
     (epilogue,) = ir.substitute([epilogue], frame.channel(own))
@@ -90,14 +91,14 @@ def _compute(out: OperandWriter, frame: Frame, image: Expr, depth: Expr) -> None
         sums, lane = out.zeros(slot), frame.thread % 16
         source = out.value(cell(chunks.start + lane // 8, band * 4 + lane % 8 // 2, pair * 2 + lane % 2))
         for step, registers in enumerate(weights):
-            loaded = f"load_pixels(patch + {source} + {2 * step * patch.phases * patch.plane})"
+            loaded = f"load_pixels(cells + {source} + {2 * step * patch.phases * patch.plane})"
             out.line(f"warp_product({sums.attr}[0], {sums.attr}[1], {registers}, {loaded});")
         for odd in map(ir.const, (0, 1)):
             row, column = band * 4 + frame.t, pair * 2 + odd
             (value,) = ir.substitute([epilogue], frame.reaching(row, column)[0])
             word = out.word(ir.substitute([value], {hole: ir.substitute([sums], {slot: odd})[0]})[0], window.data_type)
             place = out.value(cell(frame.warp * 2 + frame.g // 4, row, column) * 4 + frame.g % 4)
-            out.line(f"if ({out.value((row < patch.rows) & (column < width))}) ((unsigned*)patch)[{place}] = {word};")
+            out.line(f"if ({out.value((row < patch.rows) & (column < width))}) ((unsigned*)cells)[{place}] = {word};")
     out.line("__syncwarp();")
 
 

@@ -2,13 +2,10 @@
 
 from hipgraph.compiler import ir
 from hipgraph.compiler.ir import Expr
+from hipgraph_cupy.operand_writer import PAIR
+from hipgraph_cupy.positions import Values, inside
 from hipgraph_cupy.window.patch import Patch
-from hipgraph_cupy.window.shape import CELL, FILTERS, PIXELS
-
-Values = dict[Expr, Expr]
-
-TERM = ir.var("term", CELL)  # the lanes of a cell
-PAIR = ir.var("pair", 2)  # the lanes of a register
+from hipgraph_cupy.window.shape import FILTERS, PIXELS
 
 
 class Frame:
@@ -46,18 +43,10 @@ class Frame:
         """
         window, wanted = self.window, (self.corner[0] + row, self.corner[1] + column, place)
         pairs = list(zip(wanted, (*self.size, ir.const(self.shape.filters)), strict=True))
-        y, x, place = (inside(position, extent) for position, extent in pairs)
+        y, x, place = (inside(position, extent, PAIR) for position, extent in pairs)
         values = (self.image, y, x, *self.shape.split(place))
         variables = (window.image, *window.pixel, window.group, window.filter)
         return _of_vars(dict(zip(variables, values, strict=True))), ir.every(p < extent for p, extent in pairs)
-
-
-def inside(position: Expr, extent: Expr) -> Expr:
-    """The nearest position below `extent`. If that is even, the two lanes stay adjacent."""
-    start = ir.run_along(position, PAIR)
-    if start is None or ir.alignment(start) % 2 or ir.alignment(extent) % 2:
-        return ir.apply("min", position, extent - 1)
-    return ir.apply("min", start // 2, extent // 2 - 1) * 2 + PAIR
 
 
 def _of_vars(values: Values) -> Values:

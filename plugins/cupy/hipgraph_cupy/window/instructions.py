@@ -1,17 +1,14 @@
 """The device functions that the window kernel calls."""
 
 from hipgraph.compiler import ir
-from hipgraph.plugin import DataType
+from hipgraph_cupy import ptx
+from hipgraph_cupy.operand_writer import CELL
 from hipgraph_cupy.window.patch import Patch
-from hipgraph_cupy.window.shape import CELL, PIXELS
+from hipgraph_cupy.window.shape import PIXELS
 
-_OPERAND_TYPES = {DataType.HALF: "f16", DataType.BFLOAT16: "bf16"}
 _SWIZZLE_MODES = {1: 0, 2: 3, 4: 2, 8: 1}  # by the cells in a run
 
-_FOR_WARPS = r"""__device__ inline unsigned shared_address(const uint4* cell) {
-  return (unsigned)__cvta_generic_to_shared(cell);
-}
-__device__ inline uint2 load_pixels(const uint4* cell) {
+_FOR_WARPS = r"""__device__ inline uint2 load_pixels(const uint4* cell) {
   uint2 b;
   asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
                : "=r"(b.x), "=r"(b.y) : "r"(shared_address(cell)) : "memory");
@@ -24,33 +21,25 @@ __device__ inline void warp_product(float (&even)[2], float (&odd)[2], uint4 a, 
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
 }"""
 
-_FOR_WARPGROUPS = r"""__device__ inline void start_copy(uint4* cell, const void* source, bool is_real) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               :: "r"(shared_address(cell)), "l"(source), "r"(is_real ? 16 : 0) : "memory");
-}
-__device__ inline void finish_copies() {
-  asm volatile("cp.async.wait_all; fence.proxy.async.shared::cta;" ::: "memory");
-}"""
-
 
 def definitions(patch: Patch) -> list[str]:
-    """The last is multiply(sums, weights, cells), which adds one step of every row of taps, for the whole tile."""
-    kind = _OPERAND_TYPES[patch.shape.window.data_type]
+    """The last is multiply(sums, weights, start), which adds one step of every row of taps, for the whole tile."""
+    kind = ptx.OPERAND_TYPES[patch.shape.window.data_type]
     operands = f"float (&sums)[{2 * patch.tile_rows}][2], const uint4 (&weights)[{patch.shape.tap_rows}]"
     halves = patch.cell_of(ir.const(CELL)).hi  # from a product's first 8 terms to its last
-    found, body = [_FOR_WARPS.replace("TYPE", kind)], _by_warps(patch, halves)
+    found, body = [ptx.SHARED_ADDRESS, _FOR_WARPS.replace("TYPE", kind)], _by_warps(patch, halves)
     if patch.uses_warpgroups:
-        found, body = [*found, _FOR_WARPGROUPS, _warpgroup_products(patch, operands, kind)], _by_groups(patch, halves)
-    return [*found, f"__device__ __forceinline__ void multiply({operands}, const uint4* cells) {{\n{body}\n}}"]
+        found, body = [*found, ptx.COPIES, _warpgroup_products(patch, operands, kind)], _by_groups(patch, halves)
+    return [*found, f"__device__ __forceinline__ void multiply({operands}, const uint4* start) {{\n{body}\n}}"]
 
 
 def _by_warps(patch: Patch, halves: int) -> str:
     """A row of the patch is loaded once for all the taps that reach it."""
     stride = patch.shape.window.stride[0]
-    return f"""  cells += threadIdx.x % 8 + threadIdx.x / 8 % 2 * {halves};
+    return f"""  start += threadIdx.x % 8 + threadIdx.x / 8 % 2 * {halves};
   #pragma unroll
   for (int row = 0; row < {patch.rows}; ++row) {{
-    uint2 pixels = load_pixels(cells + row * {patch.pitch});
+    uint2 pixels = load_pixels(start + row * {patch.pitch});
     #pragma unroll
     for (int tap = 0; tap < {patch.shape.tap_rows}; ++tap) {{
       int y = (row - tap) / {stride};
@@ -63,7 +52,7 @@ def _by_warps(patch: Patch, halves: int) -> str:
 def _by_groups(patch: Patch, halves: int) -> str:
     """A matrix's descriptor counts in cells: its start, and the steps to the next 8 terms and the next 8 pixels."""
     form = halves << 16 | patch.pitch * patch.shape.window.stride[0] << 32 | _SWIZZLE_MODES[patch.run] << 62
-    return f"  warpgroup_products(sums, weights, {form}ull | (shared_address(cells) & 0x3ffff) >> 4, {patch.pitch});"
+    return f"  warpgroup_products(sums, weights, {form}ull | (shared_address(start) & 0x3ffff) >> 4, {patch.pitch});"
 
 
 def _warpgroup_products(patch: Patch, params: str, kind: str) -> str:
@@ -77,7 +66,7 @@ def _warpgroup_products(patch: Patch, params: str, kind: str) -> str:
         operands += [*(f'"r"(weights[{tap}].{word})' for word in "xyzw"), f'"l"(matrix + {tap} * pitch)']
         lines.append(
             f"wgmma.mma_async.sync.aligned.m64n{rows * PIXELS}k16.f32.{kind}.{kind}"
-            f" {_places(0, len(sums))}, {_places(first, 4)}, %{first + 4}, adds, 1, 1, 0;"
+            f" {ptx.places(0, len(sums))}, {ptx.places(first, 4)}, %{first + 4}, adds, 1, 1, 0;"
         )
     lines.append("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0; }")
     text = "\n".join(f'    "{line}"' for line in lines)
@@ -87,7 +76,3 @@ def _warpgroup_products(patch: Patch, params: str, kind: str) -> str:
     : {", ".join(sums)}
     : {", ".join(operands)} : "memory");
 }}"""
-
-
-def _places(first: int, count: int) -> str:
-    return "{" + ", ".join(f"%{first + number}" for number in range(count)) + "}"

@@ -1,37 +1,31 @@
 """Writes the window kernel: fill the patch, multiply, and run the epilogue."""
 
-from dataclasses import replace
-
 from hipgraph.compiler import Dialect, Kernel, ir
-from hipgraph.compiler.codegen.function import finished
 from hipgraph.compiler.codegen.writer import INDEX
 from hipgraph.compiler.ir import Expr, Stage
-from hipgraph.compiler.kernel import parameters
+from hipgraph_cupy.operand_writer import ROLLED, UNROLL, OperandWriter
 from hipgraph_cupy.window import instructions
 from hipgraph_cupy.window.epilogue import Epilogue
 from hipgraph_cupy.window.filling import fill_patch
-from hipgraph_cupy.window.frame import PAIR, Frame
+from hipgraph_cupy.window.frame import Frame
 from hipgraph_cupy.window.patch import Patch
 from hipgraph_cupy.window.shape import TERMS, Shape
-from hipgraph_cupy.window.writer import ROLLED, UNROLL, OperandWriter
 
 
 def render(stage: Stage, patch: Patch, resident: int, dialect: Dialect) -> Kernel | None:
     """`resident` groups should fit a multiprocessor. There is no kernel if simplifying has left no product."""
     if not stage.reductions or stage.reductions[-1].args[0].op != "mul":
         return None
-    dialect = replace(dialect, kernel=dialect.kernel.replace("{threads}", f"{{threads}}, {resident}"))
-    frame, out = Frame(patch), OperandWriter(dialect, parameters(stage), PAIR)
+    frame, out = Frame(patch), OperandWriter(stage, dialect, resident)
     out.helpers.update(dict.fromkeys(instructions.definitions(patch)))
     out.bind_group(frame.group, frame.groups, stage.is_backward)
     out.bind(frame.thread, f"(({INDEX}){dialect.thread_id})")
-    out.line("extern __shared__ __align__(1024) uint4 patch[];")
     epilogue, slot = Epilogue(out, frame, stage), ir.var("slot", 2 * patch.tile_rows)
     epilogue.start_loads()
     sums = out.zeros(slot)
     _sum(out, frame, stage.reductions[-1].args[0].args[0], sums)
     epilogue.finish(sums, slot)
-    return replace(finished(out, stage, frame.groups, frame.threads, str(patch)), local_bytes=patch.nbytes)
+    return out.finished(frame.groups, frame.threads, str(patch), patch.nbytes)
 
 
 def _sum(out: OperandWriter, frame: Frame, image: Expr, sums: Expr) -> None:
@@ -50,7 +44,7 @@ def _sum(out: OperandWriter, frame: Frame, image: Expr, sums: Expr) -> None:
             following = ir.apply("min", slab * shape.steps + step + 1, shape.slabs * shape.steps - 1)
             if patch.uses_warpgroups:  # the compiler cannot move a load past their products
                 _fetch(out, frame, following)
-            out.line(f"multiply({sums.attr}, weights, patch + {cells});")
+            out.line(f"multiply({sums.attr}, weights, cells + {cells});")
             if not patch.uses_warpgroups:
                 _fetch(out, frame, following)
 

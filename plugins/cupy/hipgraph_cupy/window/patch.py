@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from hipgraph.compiler import ir
 from hipgraph.compiler.ir import Expr
-from hipgraph_cupy.window.shape import CELL, PIXELS, TERMS, Shape
+from hipgraph_cupy.operand_writer import CELL
+from hipgraph_cupy.window.shape import PIXELS, TERMS, Shape
 
 LINE = 8  # the cells that span the banks of shared memory
 

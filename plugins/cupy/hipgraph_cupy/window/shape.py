@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from hipgraph.compiler import WeightLayout, ir
 from hipgraph.compiler.ir import Expr, Window
 from hipgraph.plugin import DataType
+from hipgraph_cupy.operand_writer import CELL
 
-FILTERS, PIXELS, TERMS, CELL = 16, 8, 16, 8
+FILTERS, PIXELS, TERMS = 16, 8, 16
 WIDEST_SLAB = 64  # channels in a patch; more are taken in turn
 MOST_TAPS = 11  # along an axis; the weights of a column of taps are in registers together
 MOST_SOURCE_STEPS = 16  # and so are all those of a source
