@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from hipgraph.compiler.codegen.dialect import Dialect
 from hipgraph.compiler.codegen.nest import render
-from hipgraph.compiler.ir import Stage
-from hipgraph.compiler.kernel import Kernel, form_of
+from hipgraph.compiler.ir import Stage, once_per_form
+from hipgraph.compiler.kernel import Kernel, kernel_name
 from hipgraph.compiler.lowering import RULES, lower
 from hipgraph.compiler.passes.chain import Chain
 from hipgraph.compiler.passes.compensate import compensate
@@ -52,7 +52,8 @@ def fused_stages(part: GraphView, target: Target) -> list[Stage]:
     stages = split_reductions(inline_maps(stages), target)
     stages = pair_products(feed_windows(prune(join_stages(stages)), target), target)
     stages = turn_about(widen_products(prune(stages), target), target)
-    return [pack_dots(flatten(compensate(stage, target)), target) for stage in stages]
+    flat = once_per_form(stages, lambda stage: flatten(compensate(stage, target)))
+    return [pack_dots(stage, target) for stage in flat]
 
 
 def c_kernel(stage: Stage, target: Target, dialect: Dialect) -> Kernel:
@@ -66,7 +67,7 @@ def kernels_for(stages: Iterable[Stage], write: Callable[[Stage], Kernel]) -> li
     written: dict[Hashable, Kernel] = {}
     kernels = []
     for stage in stages:
-        if (form := form_of(stage)) not in written:
-            written[form] = write(stage)
-        kernels.append(written[form].reused_for(stage))
+        if (kernel := written.get(key := (kernel_name(stage), stage.form))) is None:
+            kernel = written[key] = write(stage)
+        kernels.append(kernel.reused_for(stage))
     return kernels

@@ -1,8 +1,8 @@
 """A generated kernel, with all that a provider needs to compile and launch it."""
 
-from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from hipgraph.compiler import ir
 from hipgraph.compiler.ir import Buffer, Expr, Stage, Type
@@ -34,7 +34,7 @@ class Kernel:
 
     def reused_for(self, stage: Stage) -> "Kernel":
         """The same code for another stage of the same form."""
-        own = [buffer.tensor for buffer in parameters(stage)]
+        own = [buffer.tensor for buffer in stage.buffers]
         return replace(self, stage=stage, tensors=[*own, *self.tensors[len(own) :]])
 
     def step(self, work: object, launcher: Launcher) -> Step:
@@ -54,28 +54,15 @@ def _value(param: Expr, arguments: Arguments) -> Scalar:
 
 def kernel_name(stage: Stage) -> str:
     """Named after the op that shapes its loops."""
-    methods = Counter(node.op.method for node in stage.nodes)
+    return _name(*{node.op.method: None for node in stage.nodes})
+
+
+@lru_cache(maxsize=1024)
+def _name(*methods: str) -> str:
     minor = ("pointwise", "reshape", "transpose", "slice", "pad", "concat", "quantize", "dequantize")
     return "hg_" + min(methods, key=lambda method: minor.index(method) if method in minor else -1)
 
 
 def parameters(stage: Stage) -> dict[Buffer, str]:
     """The name of each buffer in source code."""
-    return {buffer: f"b{number}" for number, buffer in enumerate(dict.fromkeys((*stage.writes, *stage.reads)))}
-
-
-def form_of(stage: Stage) -> Hashable:
-    """Equal for stages that differ only in which tensors they touch, as the blocks of a network do."""
-    buffers, numbers = parameters(stage), {expr: number for number, expr in enumerate(stage.exprs)}
-
-    def label(expr: Expr) -> Hashable:
-        return (
-            buffers[expr.attr] if expr.op == "load" else None if expr.op == "mod" else expr.attr if expr.args else expr
-        )
-
-    return (
-        (kernel_name(stage), stage.outer, stage.inner, stage.is_contraction, stage.window is None, stage.is_backward),
-        tuple((b.data_type, b.dims, b.strides, b.tensor.shape, b.tensor.alignment) for b in buffers),
-        tuple((expr.op, expr.type, label(expr), *map(numbers.get, expr.args)) for expr in numbers),
-        tuple((buffers[store.buffer], store.writes, *map(numbers.get, store.exprs)) for store in stage.stores),
-    )
+    return {buffer: f"b{number}" for number, buffer in enumerate(stage.buffers)}

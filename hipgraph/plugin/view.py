@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from hipgraph import formats
 from hipgraph.graph import layout
 from hipgraph.graph.data_type import DataType
 from hipgraph.graph.layout import Dims, Shape
+from hipgraph.graph.lazy import lazy
 from hipgraph.graph.node import Node, Op, type_of
 from hipgraph.graph.structure import GraphStructure
 from hipgraph.graph.tensor import Scalar, Tensor
@@ -45,11 +45,11 @@ class TensorInfo:
     def scratch(cls, nbytes: int) -> TensorInfo:
         return cls((nbytes,), (1,), DataType.UINT8, "scratch")
 
-    @cached_property
+    @lazy
     def shape(self) -> Shape:
         return Shape(self.dim, self.stride)
 
-    @cached_property
+    @lazy
     def nbytes(self) -> int:
         """From the lowest address to the end of the highest, gaps included."""
         return layout.span(self.shape) * self.data_type.itemsize
@@ -157,7 +157,7 @@ class GraphView:
         known = set(supported)
         return all(type(node.op) in known for node in self.nodes)
 
-    @cached_property
+    @lazy
     def inputs(self) -> tuple[TensorInfo, ...]:
         """What the nodes read and do not produce, constants included."""
         read = dict.fromkeys(t for node in self.nodes for t in node.inputs.values())
@@ -193,15 +193,15 @@ class GraphView:
                 live.append(node)
         return replace(self, nodes=tuple(reversed(live)))
 
-    @cached_property
+    @lazy
     def _needed(self) -> frozenset[TensorInfo]:
         return frozenset(self.outputs)
 
-    @cached_property
+    @lazy
     def _producers(self) -> dict[TensorInfo, NodeInfo]:
         return {t: node for node in self.nodes for t in node.outputs.values()}
 
-    @cached_property
+    @lazy
     def _consumers(self) -> dict[TensorInfo, list[NodeInfo]]:
         found: dict[TensorInfo, list[NodeInfo]] = {}
         for node in self.nodes:

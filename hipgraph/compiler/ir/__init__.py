@@ -18,6 +18,7 @@ from hipgraph.compiler.ir.algebra import (
     to_bits,
 )
 from hipgraph.compiler.ir.expr import FALSE, FUNCTIONS, ONE, TRUE, ZERO, Expr, Type, const, node, postorder, var
+from hipgraph.compiler.ir.forms import once_per_form
 from hipgraph.compiler.ir.index import (
     alignment,
     ceildiv,
@@ -94,6 +95,7 @@ __all__ = [
     "lowest",
     "narrow",
     "node",
+    "once_per_form",
     "picks",
     "points",
     "postorder",

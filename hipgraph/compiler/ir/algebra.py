@@ -51,6 +51,8 @@ def apply(op: str, *operands: Operand) -> Expr:
 
 
 def _of_one_type(operands: tuple[Operand, ...]) -> tuple[Expr, ...]:
+    if len(operands) == 1 and isinstance(operands[0], Expr):
+        return (operands[0],)
     if len(operands) == 2:  # by far the most common case
         a, b = operands
         if isinstance(a, Expr) and not isinstance(b, Expr):
@@ -176,7 +178,7 @@ def rewrite(roots: Sequence[Expr], rule: Callable[[Expr], Expr]) -> list[Expr]:
     """Applies `rule` to each expression, after its operands."""
     new: dict[Expr, Expr] = {}
     for expr in postorder(roots):
-        rebuilt = rebuild(expr, tuple([new[arg] for arg in expr.args]))
+        rebuilt = rebuild(expr, tuple([new[arg] for arg in expr.args])) if expr.args else expr
         new[expr] = rule(rebuilt) if rebuilt.op == expr.op else rebuilt  # or else it is an operand, already done
     return [new[root] for root in roots]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum
 from functools import cache, cached_property, lru_cache, wraps
 from typing import Any, TypeVar, cast
@@ -216,26 +216,32 @@ def remembered(function: Function) -> Function:
     return cast(Function, call)
 
 
-def postorder(roots: Iterable[Expr], skip: Callable[[Expr], bool] | None = None) -> list[Expr]:
-    """Each expression under `roots` once, operands first. A skipped one hides its operands too."""
-    order: list[Expr] = []
-    seen: set[Expr] = set()
+def postorder(
+    roots: Iterable[Expr], skip: Callable[[Expr], bool] | None = None, known: Mapping[Expr, list[Expr]] | None = None
+) -> list[Expr]:
+    """Each expression under `roots` once, operands first. A skipped one hides its operands too.
+
+    `known` has the result for some expressions, which are then not walked.
+    """
+    order: dict[Expr, None] = {}
     path: list[tuple[Expr, Iterator[Expr]]] = []  # each with the siblings that come after it
     waiting = iter(roots)
     while True:
         for expr in waiting:
-            if expr not in seen and not (skip and skip(expr)):
-                seen.add(expr)
-                if expr.args:
+            if expr not in order and not (skip and skip(expr)):
+                if not expr.args:
+                    order[expr] = None
+                elif known and expr in known:
+                    order |= dict.fromkeys(known[expr])
+                else:
                     path.append((expr, waiting))
                     waiting = iter(expr.args)
                     break
-                order.append(expr)
         else:
             if not path:
-                return order
+                return list(order)
             expr, waiting = path.pop()
-            order.append(expr)
+            order[expr] = None
 
 
 def const(value: bool | int | float, type: Type = Type.INDEX) -> Expr:

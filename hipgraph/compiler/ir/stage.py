@@ -1,10 +1,10 @@
 """Buffers, and the stages that fill them. A kernel is a stage into which others were fused."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from enum import Enum
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from hipgraph.compiler.ir.algebra import substitute
 from hipgraph.compiler.ir.expr import FALSE, MOST_REMEMBERED, TRUE, Expr, Type, const, node, postorder, remembered, var
 from hipgraph.compiler.ir.reducer import picks
+from hipgraph.graph.lazy import fill_in, lazy
 from hipgraph.plugin import DataType, NodeInfo, TensorInfo, layout
 
 
@@ -85,6 +86,8 @@ class Writes(Enum):
     SOME = "some elements; other stages write the rest"
     LARGEST = "a scatter of int32 in which the largest wins, whatever the order of the writers"
 
+    __hash__ = object.__hash__  # Enum's own runs in Python
+
 
 class Store(NamedTuple):
     buffer: Buffer
@@ -131,21 +134,31 @@ class Stage:
 
     @property
     def roots(self) -> list[Expr]:
-        return [expr for store in self.stores for expr in store.exprs]
+        return [expr for store in self.stores for expr in (store.value, store.mask, *store.position)]
 
-    @cached_property
+    @lazy
     def exprs(self) -> list[Expr]:
         return postorder(self.roots)
 
-    @cached_property
+    def borrow_exprs(self, sources: Iterable["Stage"]) -> None:
+        """Fills in `exprs` without another walk through what it has taken unchanged from the maps `sources`."""
+        known = {}
+        for source in sources:
+            value, exprs = source.stores[0].value, source.exprs.copy()
+            while exprs[-1] is not value:  # what only its mask or position has
+                exprs.pop()
+            known[value] = exprs
+        fill_in(self, "exprs", postorder(self.roots, known=known))
+
+    @lazy
     def loads(self) -> list[Expr]:
         return [expr for expr in self.exprs if expr.op == "load"]
 
-    @cached_property
+    @lazy
     def reductions(self) -> list[Expr]:
         return [expr for expr in self.exprs if expr.op == "reduce"]
 
-    @cached_property
+    @lazy
     def nested_reductions(self) -> list[Expr]:
         """Those that run anew for each term of another."""
         return [reduction for reduction in self.reductions if not reduction.vars <= set(self.outer)]
@@ -160,21 +173,49 @@ class Stage:
     def scatters(self) -> bool:
         return any(store.writes is not Writes.ALL for store in self.stores)
 
-    @cached_property
+    @lazy
     def reads(self) -> list[Buffer]:
         packed = [self.window.weights] if self.window and self.window.weights else []
-        return [*dict.fromkeys(load.attr for load in self.loads), *packed]
+        return [*{expr.attr: None for expr in self.exprs if expr.op == "load"}, *packed]
 
     @property
     def writes(self) -> list[Buffer]:
         return [store.buffer for store in self.stores]
 
+    @lazy
+    def buffers(self) -> list[Buffer]:
+        """Each once, in the order of a kernel's parameters."""
+        return [*dict.fromkeys(self.writes + self.reads)]
+
+    @property
+    def bound_exprs(self) -> list[Expr]:
+        """The operations that would be others on other buffers."""
+        return [expr for expr in self.exprs if expr.args and not expr.is_pure]
+
+    @lazy
+    def form(self) -> Hashable:
+        """Equal for stages that differ only in which tensors they touch and in their nodes."""
+        form: list[Hashable] = [self.outer, self.inner, self.is_contraction, self.window is None, self.is_backward]
+        places: dict[Any, Hashable] = {}  # in `form`, which stand for the buffers and for what is bound to them
+        for b in self.buffers:
+            places[b] = len(form)
+            form.append((b.data_type, b.dims, b.strides, b.tensor.dim, b.tensor.stride, b.tensor.alignment))
+        for expr in self.bound_exprs:
+            places[expr] = len(form)
+            label = places[expr.attr] if expr.op == "load" else None if expr.op == "mod" else expr.attr
+            form.append((expr.op, expr.type, label, *map(places.get, expr.args, expr.args)))
+        for store in self.stores:
+            exprs = store.exprs
+            form.append((places[store.buffer], store.writes, *map(places.get, exprs, exprs)))
+        return tuple(form)
+
     @property
     def is_map(self) -> bool:
         """Whether it gives each element of one buffer as a plain expression of that element's position."""
         store = self.stores[0]
-        is_plain = all(p.op == "var" or p.is_const for p in store.position) and store.mask is TRUE
-        return len(self.stores) == 1 and is_plain and not (self.inner or self.reductions or self.scatters)
+        if len(self.stores) > 1 or self.inner or store.mask is not TRUE or store.writes is not Writes.ALL:
+            return False
+        return all(p.op == "var" or p.is_const for p in store.position) and not self.reductions
 
     @property
     def is_plain(self) -> bool:
@@ -200,16 +241,17 @@ class Stage:
     def mapped(self, change: Callable[[list[Expr]], list[Expr]]) -> "Stage":
         """The stage with its roots replaced by `change(roots)`."""
         roots = self.roots
-        if (changed := change(roots)) == roots:
-            return self
-        new = iter(changed)
+        return self if (changed := change(roots)) == roots else self.with_roots(changed, self.nodes)
+
+    def with_roots(self, roots: Iterable[Expr], nodes: tuple[NodeInfo, ...]) -> "Stage":
+        new = iter(roots)
         stores = [
             Store(
                 s.buffer, value=next(new), mask=next(new), position=tuple(islice(new, len(s.position))), writes=s.writes
             )
             for s in self.stores
         ]
-        return replace(self, stores=tuple(stores))
+        return Stage(self.outer, self.inner, tuple(stores), nodes, self.is_contraction, self.window, self.is_backward)
 
     def substituted(self, replacements: Mapping[Expr, Expr]) -> "Stage":
         return self.mapped(lambda roots: substitute(roots, replacements))
@@ -217,9 +259,9 @@ class Stage:
 
 def loops(axes: Iterable[Expr]) -> tuple[Expr, ...]:
     """The axes that are not the constant 0."""
-    return tuple(axis for axis in axes if not axis.is_const)
+    return tuple([axis for axis in axes if not axis.is_const])
 
 
 def points(variables: Iterable[Expr]) -> int:
     """How many points the vars span, at most."""
-    return math.prod(variable.hi + 1 for variable in variables)
+    return math.prod([variable.hi + 1 for variable in variables])

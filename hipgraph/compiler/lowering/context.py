@@ -25,11 +25,18 @@ def lowers(*op_types: type[Op]) -> Callable[[Rule], Rule]:
 
 def axes(prefix: str, extents: Iterable[Expr | int]) -> list[Expr]:
     """Loop indices. By convention `a` is for a result's axes, `r` for reduced ones and `j` for inner ones."""
-    return [ir.var(f"{prefix}{number}", extent) for number, extent in enumerate(extents)]
+    return list(_axes(prefix, *extents))
+
+
+@lru_cache(maxsize=1024)
+def _axes(prefix: str, *extents: Expr | int) -> tuple[Expr, ...]:
+    return tuple(ir.var(f"{prefix}{number}", extent) for number, extent in enumerate(extents))
 
 
 def broadcast(position: Sequence[Expr], dims: Sequence[Expr], source: Sequence[Expr]) -> list[Expr]:
     """Where `position` in `dims` falls in `source`, aligned at the right. Each source dim divides its partner."""
+    if dims is source:
+        return list(position)
     skipped = len(dims) - len(source)
     pairs = zip(position[skipped:], dims[skipped:], source, strict=True)
     return [ir.ZERO if have is ir.ONE else p if have is want else p // (want // have) for p, want, have in pairs]
@@ -83,7 +90,7 @@ class Lowering:
         return _sizes(self.part.sizes(self.tensor(port)).stride)
 
     def dims_of(self, tensor: TensorInfo) -> tuple[Expr, ...]:
-        return _sizes(self.part.sizes(tensor).dim)
+        return _sizes((self.part.varying.get(tensor) or tensor).dim)
 
     def is_constant(self, port: str) -> bool:
         """Whether an input is a constant, or a chain of one-input nodes on one, such as a transpose."""

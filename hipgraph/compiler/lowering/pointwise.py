@@ -138,21 +138,21 @@ def _with_settings(op: ops.Pointwise, first: Expr, x: Expr) -> Expr:
 
 @lowers(ops.Pointwise)
 def pointwise(at: Lowering, op: ops.Pointwise) -> None:
-    dims = at.dims("out_0")
+    dims, mode = at.dims("out_0"), op.mode
     position = axes("a", dims)
-    stored = [at.stored(port, broadcast(position, dims, at.dims(port))) for port in op.inputs[: op.mode.arity]]
+    stored = [at.stored(port, broadcast(position, dims, at.dims(port))) for port in op.inputs[: mode.arity]]
     values = [ir.cast(value, at.type) for value in stored]
-    if op.mode is Mode.GEN_INDEX:
+    if mode is Mode.GEN_INDEX:
         value = ir.cast(position[op.axis or 0], Type.I64 if dims[op.axis or 0].hi > 2**31 else Type.I32)
-    elif op.mode is Mode.BINARY_SELECT:
+    elif mode is Mode.BINARY_SELECT:
         value = select(ir.cast(stored[2], Type.BOOL), *values[:2])
-    elif op.mode in _LOGICAL:
-        value = _LOGICAL[op.mode](*(ir.cast(value, Type.BOOL) for value in stored))
-    elif op.mode in _PLAIN:
-        value = _PLAIN[op.mode](*values)
+    elif mode in _LOGICAL:
+        value = _LOGICAL[mode](*(ir.cast(value, Type.BOOL) for value in stored))
+    elif mode in _PLAIN:
+        value = _PLAIN[mode](*values)
     else:
         value = _with_settings(op, values[0], values[-1])
-    at.emit(position, at.store("out_0", position, value, rounds=op.mode is Mode.IDENTITY))
+    at.emit(position, at.store("out_0", position, value, rounds=mode is Mode.IDENTITY))
 
 
 @lowers(ops.Math)

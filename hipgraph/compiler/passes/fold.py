@@ -76,11 +76,12 @@ def _laid_out(values: NDArray[Any], tensor: TensorInfo, target: Target) -> NDArr
 
 
 def _is_foldable(stage: Stage) -> bool:
+    if any(buffer.data is None for buffer in stage.reads):
+        return False
     result, zero = stage.stores[0].buffer, ir.const(0, Type.I32)
     sums = [r for r in stage.reductions if r.attr[0] is ir.SUM and r.type is Type.I32]  # exact in any order
     return (
-        all(buffer.data is not None for buffer in stage.reads)
-        and (stage.substituted({ir.picks(r)[0]: zero for r in sums}) if result.is_pinned else stage).is_map
+        (stage.substituted({ir.picks(r)[0]: zero for r in sums}) if result.is_pinned else stage).is_map
         and not result.is_external
         and result.data_type not in SMALL_TYPES
         and all(dim.is_const for dim in (*result.dims, *(v.extent for r in sums for v in r.attr[1])))

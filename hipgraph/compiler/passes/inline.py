@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from itertools import chain
 
 from hipgraph.compiler import ir
 from hipgraph.compiler.ir import Buffer, Expr, Stage, Type
@@ -28,12 +28,13 @@ def inline_maps(stages: Sequence[Stage]) -> list[Stage]:
     for stage in stages:
         stage = _expanded(stage, definitions)
         result = stage.stores[0].buffer
-        rides = any(buffer in anchored and buffer.size == result.size for buffer in stage.reads)
-        is_free = stage.is_map and not (result.is_external or result.is_pinned) and writers[result] == 1
+        rides = any(buffer.size == result.size for buffer in anchored.intersection(stage.reads))
+        is_map = stage.is_map
+        is_free = is_map and not (result.is_external or result.is_pinned) and writers[result] == 1
         if is_free and _is_small(stage) and _pays(stage, readers[result], rides):
             definitions[result] = stage
             continue
-        if rides or not stage.is_map:
+        if rides or not is_map:
             anchored.update(stage.writes)
         kept.append(stage)
     return kept
@@ -43,7 +44,7 @@ def is_within_limits(stage: Stage, share: int = 1) -> bool:
     return (
         len(stage.reads) + len(stage.stores) <= MAX_BUFFERS // share
         and len(stage.exprs) <= MAX_EXPRESSIONS // share
-        and sum(expr.op == "param" and expr.type is not Type.INDEX for expr in stage.exprs) <= MAX_SCALARS // share
+        and len([e for e in stage.exprs if e.op == "param" and e.type is not Type.INDEX]) <= MAX_SCALARS // share
     )
 
 
@@ -62,23 +63,26 @@ def _pays(stage: Stage, readers: Sequence[Stage], rides: bool) -> bool:
         return True
     if any(reader.is_contraction for reader in readers):
         return False  # a contraction reads each element many times, and fastest straight from memory
-    cost = sum(e.type is not Type.INDEX and e.op not in ("load", "const") for e in stage.exprs)
     if (
-        cost <= DECODING
-        and any(b.size == result.size and b.data_type.itemsize == 1 for b in stage.reads)
+        any(b.data_type.itemsize == 1 and b.size == result.size for b in stage.reads)
+        and _cost(stage) <= DECODING
         and _bytes(stage.reads) < _bytes([result])
     ):
         return True  # bytes that stand for floats stay bytes in memory
     if rides:
         return False
+    if len(readers) == 1 and stage.reads and _trips(readers[0]) <= result.size:
+        return True  # nothing is computed twice
     is_parameter = all(result.size * 16 <= _trips(reader) for reader in readers)
-    if is_parameter or not stage.loads:
-        return cost <= CHEAP
-    if len(readers) == 1:
-        return cost <= CHEAP or _trips(readers[0]) <= result.size
+    if is_parameter or not stage.reads or len(readers) == 1:
+        return _cost(stage) <= CHEAP
     # For the two passes of one op, reading three inputs twice moves no more than storing their result would.
     is_one_op = len(readers) == 2 and readers[0].nodes == readers[1].nodes
-    return is_one_op and cost <= CHEAP and sum(buffer.size for buffer in stage.reads) < 4 * result.size
+    return is_one_op and _cost(stage) <= CHEAP and sum(buffer.size for buffer in stage.reads) < 4 * result.size
+
+
+def _cost(stage: Stage) -> int:
+    return sum(e.type is not Type.INDEX and e.op not in ("load", "const") for e in stage.exprs)
 
 
 def _bytes(buffers: Sequence[Buffer]) -> int:
@@ -86,7 +90,7 @@ def _bytes(buffers: Sequence[Buffer]) -> int:
 
 
 def _trips(stage: Stage) -> int:
-    sweeps = [stage.inner, *(reduction.attr[1] for reduction in stage.reductions)]
+    sweeps = [stage.inner, *[reduction.attr[1] for reduction in stage.reductions]]
     return ir.points(stage.outer) * max(map(ir.points, sweeps))
 
 
@@ -99,14 +103,16 @@ def _expanded(stage: Stage, definitions: Mapping[Buffer, Stage]) -> Stage:
         if expr.op != "load" or expr.attr not in definitions:
             return expr
         (store,), (mask, *position) = definitions[expr.attr].stores, expr.args
-        place = {axis: p for axis, p in zip(store.position, position, strict=True) if not axis.is_const}
+        place = {a: p for a, p in zip(store.position, position, strict=True) if p is not a and not a.is_const}
         if mask is ir.TRUE:
-            return ir.substitute([store.value], place)[0]
+            return ir.substitute([store.value], place)[0] if place else store.value
         (value,) = ir.substitute(ir.guarded([store.value], _MASK), place)
         return ir.select(mask, ir.substitute([value], {_MASK: mask})[0], 0)
 
-    nodes = dict.fromkeys(node for source in (*sources, stage) for node in source.nodes)
-    return replace(stage.mapped(lambda roots: ir.rewrite(roots, expand)), nodes=tuple(nodes))
+    nodes = dict.fromkeys(chain(*[source.nodes for source in sources], stage.nodes))
+    expanded = stage.with_roots(ir.rewrite(stage.roots, expand), tuple(nodes))
+    expanded.borrow_exprs(sources)  # or each link of a chain would walk all those before it
+    return expanded
 
 
 # Stands in for the reader's mask while the definition's own vars, which may have the same names, are replaced.
