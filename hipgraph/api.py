@@ -17,7 +17,7 @@ from hipgraph.ops import GraphBuilder
 from hipgraph.plugin import GraphView, KnobValue
 from hipgraph.runtime import arrays
 from hipgraph.runtime.autotune import tuned
-from hipgraph.runtime.collector import MANY_NODES, full_collections_deferred
+from hipgraph.runtime.collector import MANY_NODES, collections_deferred
 from hipgraph.runtime.discovery import engines, vendor_op
 from hipgraph.runtime.knobs import warn_about, with_settings
 from hipgraph.runtime.plan import Plan
@@ -67,7 +67,7 @@ class Graph(GraphBuilder):
         or else a name or a library's object that a provider knows, such as a queue.
         `autotune` times the allowed engines and their knobs on each fused group, and remembers the fastest.
         """
-        with full_collections_deferred() if len(self.nodes) > MANY_NODES and not autotune else nullcontext():
+        with collections_deferred() if len(self.nodes) > MANY_NODES and not autotune else nullcontext():
             view = GraphView.of(self)
             if not view.nodes:
                 raise InvalidGraphError("the graph is empty, so there is nothing to build", "BAD_PARAM")
@@ -79,7 +79,7 @@ class Graph(GraphBuilder):
             assignment = select(view, engine, device, self.preferred_engine, example_device)
             warn_about(view.knobs, [candidate.engine for tier in assignment.tiers for candidate in tier])
             named = device if isinstance(device, str) else None
-            rebuild = partial(_rebuilt, self.copy(), copy(engine), named, knobs and dict(knobs), autotune)
+            rebuild = partial(_rebuilt, self.__getstate__(), copy(engine), named, knobs and dict(knobs), autotune)
             return Plan(self, view, tuned(view, assignment) if autotune else assignment, rebuild)
 
     def _repr_svg_(self) -> str:
@@ -102,10 +102,10 @@ class Graph(GraphBuilder):
         formats.save(self, path)
 
 
-def _rebuilt(graph: Graph, engine: Any, device: str | None, knobs: Any, autotune: bool) -> Plan:
+def _rebuilt(state: dict[str, Any], engine: Any, device: str | None, knobs: Any, autotune: bool) -> Plan:
     """A plan in another process. A device that it lacks is chosen anew."""
     known = {found.id for status in engines() for found in status.devices}
-    graph = graph.copy()
+    graph = Graph.from_state(state)
     for tensor in graph.tensors:
         tensor.example_device = tensor.example_device if tensor.example_device in known else None
     if device is not None and device not in known:

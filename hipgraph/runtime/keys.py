@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import ref
 
 import numpy as np
 
@@ -21,33 +21,33 @@ class Directory:
 
     def __init__(self, role: str, tensors: Sequence[TensorInfo], originals: Sequence[Tensor]) -> None:
         self.role, self.tensors = role, tuple(tensors)
-        self._by_object = WeakKeyDictionary({tensor: slot for slot, tensor in enumerate(originals)})
-        self._by_label: dict[object, list[int]] = {}
+        self._by_object = {ref(tensor): slot for slot, tensor in enumerate(originals)}
+        self._by_label: dict[object, int | None] = {}  # None for a name that several have
         for slot, tensor in enumerate(tensors):
-            for label in (tensor, tensor.uid, tensor.name):
-                self._by_label.setdefault(label, []).append(slot)
+            self._by_label[tensor] = self._by_label[tensor.uid] = slot
+            self._by_label[tensor.name] = None if tensor.name in self._by_label else slot
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The graph's own tensors stay behind."""
         return Directory, (self.role, self.tensors, ())
 
     def slot(self, key: Key) -> int:
-        slots = None
+        slot = None
         if isinstance(key, _LABELS):
-            slots = self._by_label.get(key)
-        elif isinstance(key, Tensor) and (slot := self._by_object.get(key)) is not None:
+            slot = self._by_label.get(key)
+        elif isinstance(key, Tensor):
+            slot = self._by_object.get(ref(key))
+        if slot is not None:
             return slot
-        if not slots:
-            known = ", ".join(str(tensor) for tensor in self.tensors[:20]) + (", ..." * (len(self.tensors) > 20))
-            raise bad_argument(f"{key!r} is not among the plan's {self.role}: {known or 'it has none'}")
-        if len(slots) > 1:
-            uids = ", ".join(str(self.tensors[slot].uid) for slot in slots)
+        if isinstance(key, str) and key in self._by_label:
+            uids = ", ".join(str(tensor.uid) for tensor in self.tensors if tensor.name == key)
             raise bad_argument(f"the name {key!r} is ambiguous: use one of the uids {uids}")
-        return slots[0]
+        known = ", ".join(str(tensor) for tensor in self.tensors[:20]) + (", ..." * (len(self.tensors) > 20))
+        raise bad_argument(f"{key!r} is not among the plan's {self.role}: {known or 'it has none'}")
 
     def label(self, tensor: TensorInfo) -> Any:
         """Its name, or its uid if the name is empty or shared."""
-        return tensor.name if tensor.name and len(self._by_label[tensor.name]) == 1 else tensor.uid
+        return tensor.name if tensor.name and self._by_label[tensor.name] is not None else tensor.uid
 
     def arrange(self, leading: Sequence[Any], *keyed: Mapping[Any, Any]) -> list[Any]:
         """Values by slot: the `leading` ones in order, the others by key. Every tensor must get exactly one."""

@@ -60,16 +60,16 @@ def assign(graph: GraphView, tiers: Tiers) -> Assignment:
     ]
     heapq.heapify(claims)
     while claims:
-        claim = heapq.heappop(claims)
-        node, (_, candidate, view) = graph.nodes[claim.position], offers[claim.offer]
-        if claim.members and result.owners.keys().isdisjoint(claim.members):
-            result.owners.update(dict.fromkeys(claim.members, candidate))
-            result.groups.append(claim.members)
-        elif not claim.members and (node not in result.owners or claim.rank == -math.inf):
+        level, rank, name, _, position, offer, members = heapq.heappop(claims)
+        node, (_, candidate, view) = graph.nodes[position], offers[offer]
+        if members and result.owners.keys().isdisjoint(members):
+            result.owners.update(dict.fromkeys(members, candidate))
+            result.groups.append(members)
+        elif not members and (node not in result.owners or rank == -math.inf):
             answer = result.answers[node][candidate] = ask(candidate, node, view)
             if answer.rank is not None:
-                members = tuple(dict.fromkeys((node, *answer.group)))
-                heapq.heappush(claims, claim._replace(rank=-answer.rank, size=-len(members), members=members))
+                members = tuple(dict.fromkeys((node, *answer.group))) if answer.group else (node,)
+                heapq.heappush(claims, _Claim(level, -answer.rank, name, -len(members), position, offer, members))
     return result
 
 

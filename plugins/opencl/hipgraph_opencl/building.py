@@ -31,7 +31,7 @@ def build_steps(part: GraphView, queue: Queue) -> list[Step]:
 
 def oversized(tensors: Iterable[TensorInfo], queue: Queue) -> str | None:
     for tensor in tensors:
-        if tensor.nbytes > queue.max_buffer_bytes and queue.device is not HOST:
+        if queue.device is not HOST and tensor.nbytes > queue.max_buffer_bytes:
             which = "a temporary" if tensor.uid is None else tensor
             limit = f"the {queue.max_buffer_bytes:,} that one buffer of {queue.name} holds"
             return f"{which} takes {tensor.nbytes:,} bytes, more than {limit}"

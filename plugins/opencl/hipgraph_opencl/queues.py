@@ -165,7 +165,12 @@ def queues() -> dict[str, Queue]:
 
 
 def queue_of(device: Device) -> Queue:
-    return device.queue if isinstance(device, OpenclDevice) else queues()[device.id]
+    if isinstance(device, OpenclDevice):
+        return device.queue
+    for _, queue in listed():  # each node asks, and `queues` is slower
+        if not queue.defect and queue.device is device:
+            return queue
+    return queues()[device.id]
 
 
 @cache
