@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 
 from hipgraph.compiler import ir
 from hipgraph.compiler.ir import Buffer, Expr, Stage, Type
@@ -39,9 +38,10 @@ class Kernel:
 
     def step(self, work: object, launcher: Launcher) -> Step:
         written = [buffer.tensor for buffer in self.stage.writes]
-        scattered = [store.buffer.tensor for store in self.stage.stores if store.writes is not ir.Writes.ALL]
-        reads = [tensor for tensor in self.tensors if tensor not in written] + scattered
-        nodes = ", ".join(repr(node.name) for node in self.stage.nodes)
+        reads = [tensor for tensor in self.tensors if tensor not in written]
+        if self.stage.scatters:
+            reads += [store.buffer.tensor for store in self.stage.stores if store.writes is not ir.Writes.ALL]
+        nodes = ", ".join([repr(node.name) for node in self.stage.nodes])
         return Step(
             f"kernel {self.name} ({self.schedule}) for {nodes}", reads, written, work, launcher, self.stage.nodes
         )
@@ -54,11 +54,7 @@ def _value(param: Expr, arguments: Arguments) -> Scalar:
 
 def kernel_name(stage: Stage) -> str:
     """Named after the op that shapes its loops."""
-    return _name(*{node.op.method: None for node in stage.nodes})
-
-
-@lru_cache(maxsize=1024)
-def _name(*methods: str) -> str:
+    methods = {node.op.method: None for node in stage.nodes}
     minor = ("pointwise", "reshape", "transpose", "slice", "pad", "concat", "quantize", "dequantize")
     return "hg_" + min(methods, key=lambda method: minor.index(method) if method in minor else -1)
 

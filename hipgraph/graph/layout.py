@@ -57,7 +57,6 @@ def origin(shape: Shape) -> int:
     return sum((1 - d) * s for d, s in zip(*shape, strict=True) if s < 0)
 
 
-@lru_cache(maxsize=1024)
 def span(shape: Shape) -> int:
     """The number of elements from the lowest address to the highest."""
     return 1 + sum((d - 1) * abs(s) for d, s in zip(*shape, strict=True))

@@ -134,7 +134,7 @@ class Stage:
 
     @property
     def roots(self) -> list[Expr]:
-        return [expr for store in self.stores for expr in (store.value, store.mask, *store.position)]
+        return [expr for store in self.stores for expr in store.exprs]
 
     @lazy
     def exprs(self) -> list[Expr]:
@@ -169,7 +169,7 @@ class Stage:
         outside = (expr for expr in postorder(self.roots, lambda e: e.op == "reduce") if expr.op == "load")
         return [load for load in outside if all(expr.op != "reduce" for expr in postorder([load]))]
 
-    @property
+    @lazy
     def scatters(self) -> bool:
         return any(store.writes is not Writes.ALL for store in self.stores)
 
@@ -178,7 +178,7 @@ class Stage:
         packed = [self.window.weights] if self.window and self.window.weights else []
         return [*{expr.attr: None for expr in self.exprs if expr.op == "load"}, *packed]
 
-    @property
+    @lazy
     def writes(self) -> list[Buffer]:
         return [store.buffer for store in self.stores]
 
@@ -264,4 +264,7 @@ def loops(axes: Iterable[Expr]) -> tuple[Expr, ...]:
 
 def points(variables: Iterable[Expr]) -> int:
     """How many points the vars span, at most."""
-    return math.prod([variable.hi + 1 for variable in variables])
+    count = 1
+    for variable in variables:
+        count *= variable.hi + 1
+    return count

@@ -25,18 +25,11 @@ def lowers(*op_types: type[Op]) -> Callable[[Rule], Rule]:
 
 def axes(prefix: str, extents: Iterable[Expr | int]) -> list[Expr]:
     """Loop indices. By convention `a` is for a result's axes, `r` for reduced ones and `j` for inner ones."""
-    return list(_axes(prefix, *extents))
-
-
-@lru_cache(maxsize=1024)
-def _axes(prefix: str, *extents: Expr | int) -> tuple[Expr, ...]:
-    return tuple(ir.var(f"{prefix}{number}", extent) for number, extent in enumerate(extents))
+    return [ir.var(f"{prefix}{number}", extent) for number, extent in enumerate(extents)]
 
 
 def broadcast(position: Sequence[Expr], dims: Sequence[Expr], source: Sequence[Expr]) -> list[Expr]:
     """Where `position` in `dims` falls in `source`, aligned at the right. Each source dim divides its partner."""
-    if dims is source:
-        return list(position)
     skipped = len(dims) - len(source)
     pairs = zip(position[skipped:], dims[skipped:], source, strict=True)
     return [ir.ZERO if have is ir.ONE else p if have is want else p // (want // have) for p, want, have in pairs]

@@ -14,7 +14,7 @@ _SIDES = DataType.UINT8, DataType.INT8
 
 def pack_dots(stage: Stage, target: Target) -> Stage:
     """For a flat stage. Where bytes do not lie in aligned words, a CPU takes them one to a word."""
-    if not (target.has_byte_dot and stage.is_contraction and any(r.type is Type.I32 for r in stage.reductions)):
+    if not (target.has_byte_dot and stage.is_contraction and any(b.data_type in _SIDES for b in stage.buffers)):
         return stage
     as_words = {buffer: replace(buffer, is_read_as_words=True) for buffer in stage.reads}
 

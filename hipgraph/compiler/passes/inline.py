@@ -90,7 +90,7 @@ def _bytes(buffers: Sequence[Buffer]) -> int:
 
 
 def _trips(stage: Stage) -> int:
-    sweeps = [stage.inner, *[reduction.attr[1] for reduction in stage.reductions]]
+    sweeps = [stage.inner, *(reduction.attr[1] for reduction in stage.reductions)]
     return ir.points(stage.outer) * max(map(ir.points, sweeps))
 
 
