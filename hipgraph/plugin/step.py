@@ -50,3 +50,5 @@ class Step:
     work: Any  # for the default launcher, work(memory: Mapping[TensorInfo, Memory], stream)
     launcher: Launcher = DIRECT
     nodes: Sequence[NodeInfo] = ()  # those whose work it does, which drawings show as one group
+    # If `work` finds its own room for intermediates: the tensors of each of its phases, to check that they will fit.
+    phases: Sequence[Sequence[TensorInfo]] = ()

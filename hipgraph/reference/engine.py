@@ -21,6 +21,7 @@ class NumpyEngine(Engine):
 
     def build(self, part: GraphView, device: Device) -> Sequence[Step]:
         last_user = {tensor: node for node in part.nodes for tensor in node.tensors}
+        phases = [node.tensors for node in part.nodes]
         outputs = set(part.outputs)
 
         def work(memory: Mapping[TensorInfo, Memory], stream: Stream) -> None:
@@ -39,4 +40,4 @@ class NumpyEngine(Engine):
                     if last_user[tensor] is node:
                         live.pop(tensor, None)
 
-        return [Step("NumPy, node by node", part.inputs, part.outputs, work)]
+        return [Step("NumPy, node by node", part.inputs, part.outputs, work, phases=phases)]

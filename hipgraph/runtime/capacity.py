@@ -19,10 +19,8 @@ def check_parts_fit(graph: GraphView, parts: Sequence[Part]) -> None:
     """A virtual tensor that an engine fuses away takes no room."""
     uses: dict[Device, list[Sequence[TensorInfo]]] = defaultdict(list)
     for part in parts:
-        if part.owner.engine.name == "numpy":  # the one step of the core's own engine stores the results of every node
-            uses[part.owner.device] += [node.tensors for node in part.graph.nodes]
-        else:
-            uses[part.owner.device] += [(*step.reads, *step.writes) for step in part.steps]
+        for step in part.steps:
+            uses[part.owner.device] += step.phases or [(*step.reads, *step.writes)]
     callers = {*graph.inputs, *graph.outputs}
     for device, steps in uses.items():
         tensors = dict.fromkeys(tensor for step in steps for tensor in step)

@@ -9,6 +9,7 @@ from runtime.mocks import Card, Mock, chain, whole
 import hipgraph as hg
 from hipgraph import compiler
 from hipgraph.plugin import HOST, GraphView
+from hipgraph.reference.engine import NumpyEngine
 
 X = whole(4, 6)
 SIDE = 2**20  # a square of floats takes 4 TiB
@@ -62,6 +63,15 @@ def test_autotuning_refuses_it_before_it_times_anything(install, make):
     with pytest.raises(hg.NotSupportedError, match="needs at least"):
         make().build(autotune=True)
     assert card.allocations == []
+
+
+def test_intermediates_that_a_step_keeps_to_itself_count_whatever_its_engine(install):
+    class Interpreter(NumpyEngine):
+        name = "interpreter"
+
+    install(Interpreter())
+    with pytest.raises(hg.NotSupportedError, match="needs at least"):
+        huge_intermediate().build("interpreter")
 
 
 def test_constants_that_double_again_and_again_are_not_folded():
