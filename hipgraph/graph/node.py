@@ -89,9 +89,9 @@ class Node:
 
 
 def type_of(tensor: Tensor) -> DataType:
-    if tensor.data_type is None:
+    if (data_type := tensor.data_type) is None:
         raise not_set(f"tensor {tensor} has no data type; give it one, or set the graph's io_data_type")
-    return tensor.data_type
+    return data_type
 
 
 def common_type(tensors: Iterable[Tensor]) -> DataType:

@@ -140,8 +140,8 @@ def arithmetic_type(node: Node, defaults: Defaults) -> DataType:
     asked = node.compute_data_type or defaults.compute
     source = common_type(node.op.operands(node))
     results = [type_of(t) for t in node.outputs.values()]
-    wants_floats = any(t.is_float for t in results) and not (asked and not asked.is_float)
-    if source.is_float or node.op.real_valued or wants_floats:
+    allows_floats = not asked or asked.is_float
+    if source.is_float or node.op.real_valued or (allows_floats and any(t.is_float for t in results)):
         if asked and asked.is_float:
             return asked.widened
         return DataType.DOUBLE if DataType.DOUBLE in (source, *results) else DataType.FLOAT
@@ -164,17 +164,17 @@ def _check_tensor(tensor: Tensor) -> None:
     data_type = type_of(tensor)
     check_layout(tensor)
     problem = None
-    offsets = tensor.ragged_offset
+    offsets, is_by_value = tensor.ragged_offset, tensor.is_pass_by_value
     span, overlaps = _measured(tensor.dim, tensor.stride)
     if span * data_type.itemsize >= 2**63:
         problem = f"dims {tensor.dim} with strides {tensor.stride} span more than 2^63 bytes"
     elif tensor.alignment < 1:
         problem = f"alignment must be at least 1, got {tensor.alignment}"
-    elif tensor.is_pass_by_value and (tensor.is_virtual or tensor.producer):
+    elif is_by_value and (tensor.is_virtual or tensor.producer):
         problem = "a scalar passed by value cannot be virtual or a node's result"
-    elif tensor.is_pass_by_value and tensor.data is not None:
+    elif is_by_value and tensor.data is not None:
         problem = "a constant cannot be passed by value"
-    elif tensor.is_pass_by_value and max(tensor.dim) > 1:
+    elif is_by_value and max(tensor.dim) > 1:
         problem = f"a scalar passed by value has one element, but its dims are {tensor.dim}"
     elif tensor.data is not None and (tensor.data.shape, tensor.data.dtype) != (tensor.dim, data_type.numpy):
         problem = f"it is declared as {data_type} {tensor.dim}, but holds {tensor.data.dtype} {tensor.data.shape}"

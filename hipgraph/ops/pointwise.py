@@ -141,9 +141,10 @@ class Pointwise(Composable):
 
     def shapes(self, node: Node) -> dict[str, Shape]:
         mode = self.mode
-        if set(node.inputs) != set(self.inputs[: mode.arity]):
+        ports = self.inputs[: mode.arity]
+        if node.inputs.keys() != set(ports):
             raise InvalidGraphError(f"{mode} takes {mode.arity} inputs, got {', '.join(node.inputs)}")
-        operands = [node.inputs[port] for port in self.inputs[: mode.arity]]
+        operands = [node.inputs[port] for port in ports]
         dim = broadcast([t.dim for t in operands])
         declared = node.outputs["out_0"].declared.dim
         if len(declared) >= len(dim) and all(
@@ -206,8 +207,10 @@ def broadcast(dims: list[Dims]) -> Dims:
 def broadcast_shape(operands: list[Tensor], dim: Dims = ()) -> Shape:
     """In the layout of the first operand that is not broadcast."""
     dim = dim or broadcast([t.dim for t in operands])
-    model = next((t for t in operands if t.dim == dim), None)
-    return layout.copied(model.shape) if model else layout.packed(dim)
+    for operand in operands:
+        if operand.dim == dim:
+            return layout.copied(operand.shape)
+    return layout.packed(dim)
 
 
 def _comparable(operand: Operand, other: Operand | None) -> Operand:

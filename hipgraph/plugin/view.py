@@ -120,15 +120,15 @@ class GraphView:
             """In the op's order, whatever order the user or the file had."""
             return MappingProxyType({port: infos[given[port]] for port in (*order, *given) if port in given})
 
-        defaults = graph.defaults
+        defaults, is_ragged = graph.defaults, graph.has_ragged_tensors
         nodes = tuple(
             NodeInfo(
                 node.op.settled(node),
                 node.name,
-                by_port(node.inputs_with_offsets, node.op.inputs),
+                by_port(node.inputs_with_offsets if is_ragged else node.inputs, node.op.inputs),
                 by_port(node.outputs, node.op.outputs),
                 arithmetic_type(node, defaults),
-                _obstacle(node),
+                (is_ragged and _ragged_obstacle(node)) or node.op.obstacle(node),
             )
             for node in graph.nodes
         )
@@ -160,8 +160,8 @@ class GraphView:
     @lazy
     def inputs(self) -> tuple[TensorInfo, ...]:
         """What the nodes read and do not produce, constants included."""
-        read = dict.fromkeys(t for node in self.nodes for t in node.inputs.values())
-        return tuple(t for t in read if t not in self._producers)
+        made = self._producers
+        return tuple({t: None for node in self.nodes for t in node.inputs.values() if t not in made})
 
     def producer(self, tensor: TensorInfo) -> NodeInfo | None:
         return self._producers.get(tensor)
@@ -210,13 +210,13 @@ class GraphView:
         return found
 
 
-def _obstacle(node: Node) -> str | None:
+def _ragged_obstacle(node: Node) -> str | None:
     for port, tensor in (node.inputs | node.outputs).items():
         if tensor.ragged_offset and port not in node.op.ragged_ports:
             return f"tensor {tensor} is ragged, which {node.op.method} does not allow"
         if tensor.ragged_offset and tensor.ragged_offset.producer:
             return f"the ragged offset of {tensor} must be an input or a constant"
-    return node.op.obstacle(node)
+    return None
 
 
 def _freeze(tensor: Tensor) -> TensorInfo:

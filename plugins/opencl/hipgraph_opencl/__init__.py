@@ -8,6 +8,7 @@ from hipgraph_opencl.arrays import OpenclArrays
 from hipgraph_opencl.effort import numpy_keeps_up
 
 HIPGRAPH_API_VERSION = 1
+_BELOW_NUMPY, _ABOVE_NUMPY = Support.yes(rank=-1), Support.yes(rank=50)
 
 
 class OpenclEngine(Engine):
@@ -38,16 +39,11 @@ class OpenclEngine(Engine):
         return [queue.fingerprint for queue in queues().values()]
 
     def support(self, node: NodeInfo, graph: GraphView, device: Device) -> Support:
-        from hipgraph_opencl.building import oversized
-        from hipgraph_opencl.queues import queue_of
+        from hipgraph_opencl.building import obstacle
 
-        queue = queue_of(device)
-        types = {node.compute_data_type, *(tensor.data_type for tensor in node.tensors if tensor.value is None)}
-        if DataType.DOUBLE in types and not queue.has_doubles:
-            return Support.no(f"{queue.name} has no double precision")
-        if problem := oversized(node.tensors, queue):
+        if problem := obstacle(node, device):
             return Support.no(problem)
-        return Support.yes(rank=-1 if device is HOST and numpy_keeps_up(graph) else 50)
+        return _BELOW_NUMPY if device is HOST and numpy_keeps_up(graph) else _ABOVE_NUMPY
 
     def build(self, part: GraphView, device: Device) -> Sequence[Step]:
         from hipgraph_opencl.building import build_steps

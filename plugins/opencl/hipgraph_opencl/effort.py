@@ -20,10 +20,10 @@ _verdicts: WeakKeyDictionary[GraphView, bool] = WeakKeyDictionary()  # since eac
 
 
 def numpy_keeps_up(graph: GraphView) -> bool:
-    if graph not in _verdicts:
+    if (verdict := _verdicts.get(graph)) is None:
         is_tiny = all(total < _WAKING for total in accumulate(map(_effort, graph.nodes)))
-        _verdicts[graph] = is_tiny or (len(graph.nodes) == 1 and _is_blas_on_a_vector(graph.nodes[0]))
-    return _verdicts[graph]
+        verdict = _verdicts[graph] = is_tiny or (len(graph.nodes) == 1 and _is_blas_on_a_vector(graph.nodes[0]))
+    return verdict
 
 
 def _is_blas_on_a_vector(node: NodeInfo) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import accumulate, groupby
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import pyopencl as cl
@@ -27,6 +28,7 @@ from hipgraph_opencl.queues import Queue
 MOST_FUNCTIONS = 64  # in one program, whose time to compile grows faster than its length
 _TYPES = {DataType.INT32: "int", DataType.INT64: "long", DataType.FLOAT: "float", DataType.DOUBLE: "double"}
 _LINE = 16  # counters in a cache line
+_ready: WeakValueDictionary[tuple[Queue, str], Any] = WeakValueDictionary()  # the programs that have been launched
 
 # A worker takes the groups of its own share first, whose inputs its core wrote, and then helps the others. It waits
 # only for groups that another is running, so it ends however few of the workers the runtime runs at once.
@@ -66,14 +68,20 @@ def relayed_steps(stages: Sequence[Stage], queue: Queue) -> list[Step]:
     write = partial(compiler.c_kernel, target=queue.target, dialect=replace(queue.dialect, group_id="group"))
     batches = list(_batches(compiler.kernels_for(stages, write)))
     sources = [_source(functions) for functions, _ in batches]
-    programs, launcher = queue.programs(sources), RelayLauncher(queue)
-    for program in programs.values():  # PoCL finishes compiling in the first launch
-        _run([_Launch(program, [], queue)], queue)
+    programs, launcher = _ready_programs(sources, queue), RelayLauncher(queue)
     return [
         kernel.step((programs[source], kernel, number), launcher)
         for source, (_, calls) in zip(sources, batches, strict=True)
         for kernel, number in calls
     ]
+
+
+def _ready_programs(sources: Sequence[str], queue: Queue) -> dict[str, Any]:
+    programs = {source: _ready.get((queue, source)) for source in sources}
+    for source, program in queue.programs(source for source in programs if programs[source] is None).items():
+        _run([_Launch(program, [], queue)], queue)  # PoCL finishes compiling in the first launch
+        programs[source] = _ready[queue, source] = program
+    return programs
 
 
 def _batches(kernels: Sequence[Kernel]) -> Iterator[tuple[list[Kernel], list[tuple[Kernel, int]]]]:
