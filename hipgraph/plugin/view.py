@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from hipgraph import formats
 from hipgraph.graph import layout
 from hipgraph.graph.data_type import DataType
 from hipgraph.graph.layout import Dims, Shape
+from hipgraph.graph.lazy import lazy
 from hipgraph.graph.node import Node, Op, type_of
 from hipgraph.graph.structure import GraphStructure
 from hipgraph.graph.tensor import Scalar, Tensor
@@ -45,11 +45,11 @@ class TensorInfo:
     def scratch(cls, nbytes: int) -> TensorInfo:
         return cls((nbytes,), (1,), DataType.UINT8, "scratch")
 
-    @cached_property
+    @lazy
     def shape(self) -> Shape:
         return Shape(self.dim, self.stride)
 
-    @cached_property
+    @lazy
     def nbytes(self) -> int:
         """From the lowest address to the end of the highest, gaps included."""
         return layout.span(self.shape) * self.data_type.itemsize
@@ -120,15 +120,15 @@ class GraphView:
             """In the op's order, whatever order the user or the file had."""
             return MappingProxyType({port: infos[given[port]] for port in (*order, *given) if port in given})
 
-        defaults = graph.defaults
+        defaults, is_ragged = graph.defaults, graph.has_ragged_tensors
         nodes = tuple(
             NodeInfo(
                 node.op.settled(node),
                 node.name,
-                by_port(node.inputs_with_offsets, node.op.inputs),
+                by_port(node.inputs_with_offsets if is_ragged else node.inputs, node.op.inputs),
                 by_port(node.outputs, node.op.outputs),
                 arithmetic_type(node, defaults),
-                _obstacle(node),
+                (is_ragged and _ragged_obstacle(node)) or node.op.obstacle(node),
             )
             for node in graph.nodes
         )
@@ -157,11 +157,11 @@ class GraphView:
         known = set(supported)
         return all(type(node.op) in known for node in self.nodes)
 
-    @cached_property
+    @lazy
     def inputs(self) -> tuple[TensorInfo, ...]:
         """What the nodes read and do not produce, constants included."""
-        read = dict.fromkeys(t for node in self.nodes for t in node.inputs.values())
-        return tuple(t for t in read if t not in self._producers)
+        made = self._producers
+        return tuple({t: None for node in self.nodes for t in node.inputs.values() if t not in made})
 
     def producer(self, tensor: TensorInfo) -> NodeInfo | None:
         return self._producers.get(tensor)
@@ -193,15 +193,15 @@ class GraphView:
                 live.append(node)
         return replace(self, nodes=tuple(reversed(live)))
 
-    @cached_property
+    @lazy
     def _needed(self) -> frozenset[TensorInfo]:
         return frozenset(self.outputs)
 
-    @cached_property
+    @lazy
     def _producers(self) -> dict[TensorInfo, NodeInfo]:
         return {t: node for node in self.nodes for t in node.outputs.values()}
 
-    @cached_property
+    @lazy
     def _consumers(self) -> dict[TensorInfo, list[NodeInfo]]:
         found: dict[TensorInfo, list[NodeInfo]] = {}
         for node in self.nodes:
@@ -210,13 +210,13 @@ class GraphView:
         return found
 
 
-def _obstacle(node: Node) -> str | None:
+def _ragged_obstacle(node: Node) -> str | None:
     for port, tensor in (node.inputs | node.outputs).items():
         if tensor.ragged_offset and port not in node.op.ragged_ports:
             return f"tensor {tensor} is ragged, which {node.op.method} does not allow"
         if tensor.ragged_offset and tensor.ragged_offset.producer:
             return f"the ragged offset of {tensor} must be an input or a constant"
-    return node.op.obstacle(node)
+    return None
 
 
 def _freeze(tensor: Tensor) -> TensorInfo:

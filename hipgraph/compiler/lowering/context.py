@@ -83,7 +83,7 @@ class Lowering:
         return _sizes(self.part.sizes(self.tensor(port)).stride)
 
     def dims_of(self, tensor: TensorInfo) -> tuple[Expr, ...]:
-        return _sizes(self.part.sizes(tensor).dim)
+        return _sizes((self.part.varying.get(tensor) or tensor).dim)
 
     def is_constant(self, port: str) -> bool:
         """Whether an input is a constant, or a chain of one-input nodes on one, such as a transpose."""
