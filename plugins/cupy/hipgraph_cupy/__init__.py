@@ -6,6 +6,7 @@ from dataclasses import replace
 from hipgraph import compiler
 from hipgraph.plugin import ArrayKind, DataType, Device, Engine, GraphView, Knob, NodeInfo, Step, Support, hookimpl
 from hipgraph_cupy.arrays import CupyArrays
+from hipgraph_cupy.branches import keeping_bytes
 from hipgraph_cupy.tiles import TILE_CHANGES
 
 HIPGRAPH_API_VERSION = 1
@@ -61,7 +62,8 @@ class CupyEngine(Engine):
         assert isinstance(device, GpuDevice)
         tf32, tile, window, pipeline = (part.knobs[f"cupy.{name}"] for name in ("tf32", "tile", "window", "pipeline"))
         gpu = replace(device.gpu, allows_tf32=bool(tf32), tile_change=tile, window_use=window, pipeline_use=pipeline)
-        return [program.kernel.step(device.load(program), device.launcher) for program in gpu.compile(part)]
+        steps = [program.kernel.step(device.load(program), device.launcher) for program in gpu.compile(part)]
+        return keeping_bytes(steps) if device.replays else steps
 
 
 @hookimpl

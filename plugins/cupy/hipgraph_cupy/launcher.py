@@ -93,7 +93,7 @@ class Recording:
         borrowed: Mapping[TensorInfo, int],
         can_replay: bool,
     ) -> None:
-        self._device, self._steps, self._owned, self._slots = device, steps, owned, borrowed
+        self._device, self._steps, self._owned = device, steps, owned
         self._launches = [Launch(s.work, device.gpu.overlaps) if isinstance(s.work, Loaded) else Call(s) for s in steps]
         self._sized = [launch for launch in self._launches if isinstance(launch, Launch) and launch.has_sizes]
         self._borrowed: list[tuple[int, Any, Any]] = []
@@ -163,7 +163,7 @@ class Recording:
 
     @cached_property
     def _predecessors(self) -> list[list[int]]:
-        return predecessors(self._steps, self._owned, self._slots)
+        return predecessors(self._steps, self._owned)
 
 
 class GpuLauncher(Launcher):
