@@ -12,6 +12,7 @@ import numpy as np
 from hipgraph import drawing, formats
 from hipgraph.errors import InvalidGraphError, NotSupportedError
 from hipgraph.graph.quantization import Quantization
+from hipgraph.graph.structure import Snapshot
 from hipgraph.graph.tensor import Tensor
 from hipgraph.ops import GraphBuilder
 from hipgraph.plugin import GraphView, KnobValue
@@ -79,7 +80,7 @@ class Graph(GraphBuilder):
             assignment = select(view, engine, device, self.preferred_engine, example_device)
             warn_about(view.knobs, [candidate.engine for tier in assignment.tiers for candidate in tier])
             named = device if isinstance(device, str) else None
-            rebuild = partial(_rebuilt, self.__getstate__(), copy(engine), named, knobs and dict(knobs), autotune)
+            rebuild = partial(_rebuilt, Snapshot(self), copy(engine), named, knobs and dict(knobs), autotune)
             return Plan(self, view, tuned(view, assignment) if autotune else assignment, rebuild)
 
     def _repr_svg_(self) -> str:
@@ -102,10 +103,10 @@ class Graph(GraphBuilder):
         formats.save(self, path)
 
 
-def _rebuilt(state: dict[str, Any], engine: Any, device: str | None, knobs: Any, autotune: bool) -> Plan:
+def _rebuilt(contents: Graph | Snapshot[Graph], engine: Any, device: str | None, knobs: Any, autotune: bool) -> Plan:
     """A plan in another process. A device that it lacks is chosen anew."""
     known = {found.id for status in engines() for found in status.devices}
-    graph = Graph.from_state(state)
+    graph = contents.copy()
     for tensor in graph.tensors:
         tensor.example_device = tensor.example_device if tensor.example_device in known else None
     if device is not None and device not in known:

@@ -4,9 +4,8 @@ import itertools
 from collections import deque
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import fields
-from operator import attrgetter
-from typing import Any, Self
+from dataclasses import replace
+from typing import Any, Generic, Self, TypeVar
 from uuid import UUID
 
 import numpy as np
@@ -17,14 +16,10 @@ from hipgraph.graph.data_type import DataType
 from hipgraph.graph.engine_id import parse_engine_id
 from hipgraph.graph.node import Node, Op, not_set
 from hipgraph.graph.quantization import Quantization
-from hipgraph.graph.tensor import Form, Scalar, Tensor, integer, text
+from hipgraph.graph.tensor import Scalar, Tensor, integer, text
 
 Operand = Tensor | Scalar
-
-# A tensor's state is one flat tuple, since every plan keeps that of all: its two forms, then the fields with no links.
-_FORMS, _LINKS = ("declared", "inferred"), ("graph", "producer", "consumers", "ragged_offset")
-_PLAIN = [field.name for field in fields(Tensor) if field.name not in _FORMS + _LINKS]
-_tensor_state = attrgetter(*(f"{form}.{field.name}" for form in _FORMS for field in fields(Form)), *_PLAIN)
+G = TypeVar("G", bound="GraphStructure")
 
 
 class GraphStructure:
@@ -242,46 +237,48 @@ class GraphStructure:
 
     def copy(self) -> Self:
         """An independent graph with the same contents. Constants are read-only, and so are shared."""
-        return self.from_state(self.__getstate__())
-
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Self:
-        graph = object.__new__(cls)
-        graph.__setstate__(state)
-        return graph
+        return Snapshot(self).copy()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A snapshot. Links become numbers, or else pickling would recurse as deep as the graph is."""
+        """Links become numbers, or else pickling would recurse as deep as the graph is."""
         numbers = {tensor: number for number, tensor in enumerate(self.tensors)}
+
+        def fields(t: Tensor) -> dict[str, Any]:
+            kept = vars(t) | {"declared": t.declared.copy(), "inferred": t.inferred.copy()}
+            del kept["graph"], kept["producer"], kept["consumers"]
+            kept["ragged_offset"] = numbers[t.ragged_offset] if t.ragged_offset else None
+            return kept
 
         def numbered(ports: Mapping[str, Tensor]) -> dict[str, int]:
             return {port: numbers[tensor] for port, tensor in ports.items()}
 
-        return vars(self) | {
-            "tensors": list(map(_tensor_state, self.tensors)),
-            "nodes": [
-                (type(n), vars(n) | {"inputs": numbered(n.inputs), "outputs": numbered(n.outputs)}) for n in self.nodes
-            ],
-            "ragged_offsets": {numbers[t]: numbers[t.ragged_offset] for t in self.tensors if t.ragged_offset},
-        }
+        nodes = [(replace(n, inputs={}, outputs={}), numbered(n.inputs), numbered(n.outputs)) for n in self.nodes]
+        return vars(self) | {"tensors": [fields(tensor) for tensor in self.tensors], "nodes": nodes}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, nodes=[], tensors=[_tensor_from(self, values) for values in state["tensors"]])
-        for number, offsets in vars(self).pop("ragged_offsets").items():
-            self.tensors[number].ragged_offset = self.tensors[offsets]
-        for kind, settings in state["nodes"]:
-            node = kind(**settings)
-            node.inputs = {port: self.tensors[number] for port, number in node.inputs.items()}
-            node.outputs = {port: self.tensors[number] for port, number in node.outputs.items()}
-            self.attach(node)
+        vars(self).update(state, nodes=[], tensors=[Tensor(self, **fields) for fields in state["tensors"]])
+        for tensor, fields in zip(self.tensors, state["tensors"], strict=True):
+            tensor.ragged_offset = None if fields["ragged_offset"] is None else self.tensors[fields["ragged_offset"]]
+            if tensor.data is not None:  # pickle may have changed its layout, and made it writable
+                tensor.data = layout.frozen(tensor.data, tensor.stride)
+        for node, inputs, outputs in state["nodes"]:
+            inputs, outputs = ({port: self.tensors[n] for port, n in ports.items()} for ports in (inputs, outputs))
+            self.attach(replace(node, inputs=inputs, outputs=outputs))
 
 
-def _tensor_from(graph: GraphStructure, state: tuple[Any, ...]) -> Tensor:
-    plain: dict[str, Any] = dict(zip(_PLAIN, state[6:], strict=True))
-    tensor = Tensor(graph, declared=Form(*state[:3]), inferred=Form(*state[3:6]), **plain)
-    if tensor.data is not None:  # pickle may have changed its layout, and made it writable
-        tensor.data = layout.frozen(tensor.data, tensor.stride)
-    return tensor
+class Snapshot(Generic[G]):
+    """A graph's contents, which are cheaper to keep than a copy. It is unpickled as the graph."""
+
+    def __init__(self, graph: G) -> None:
+        self._kind, self._state = type(graph), graph.__getstate__()
+
+    def copy(self) -> G:
+        graph = object.__new__(self._kind)
+        graph.__setstate__(self._state)
+        return graph
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return object.__new__, (self._kind,), self._state
 
 
 def _optional_type(data_type: Any) -> DataType | None:

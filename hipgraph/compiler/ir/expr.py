@@ -63,6 +63,7 @@ class Expr:
     bounded     an integer value     the extent that it is known to lie in, as an index
     narrow      a value              the DataType that it is rounded or wrapped to
     byte_dot    a, b, c              None; c plus the products of a's four unsigned bytes with b's four signed ones
+    reciprocal  a float, at least 1  None; unlike a division, it may err in the last bit, and flush a tiny result
     any other   its operands         None
     """
 

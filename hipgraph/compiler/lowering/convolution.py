@@ -15,7 +15,7 @@ from hipgraph.compiler.passes.contraction import DENSE_COLUMNS
 from hipgraph.plugin import layout
 
 Convolution = ops.ConvolutionFwd | ops.ConvolutionBwd | ops.ConvolutionWrw
-PATCH_PIXELS, PATCH_WIDTH = 8, 7
+PATCH_PIXELS, PATCH_WIDTH = 8, 7  # with more, the loads of a pass outgrow the registers
 
 
 @lowers(ops.ConvolutionFwd)

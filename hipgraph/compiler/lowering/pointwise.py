@@ -29,13 +29,13 @@ def _divide(a: Expr, b: Expr) -> Expr:
 
 
 def _sigmoid(x: Expr) -> Expr:
-    return 1 / (1 + apply("exp", -x))
+    return apply("reciprocal", 1 + apply("exp", -x))
 
 
 def _bell(x: Expr) -> Expr:
     """The sigmoid's derivative, in a form that keeps its precision in both tails."""
     tail = apply("exp", -apply("abs", x))
-    return tail / ((1 + tail) * (1 + tail))
+    return tail * apply("reciprocal", (1 + tail) * (1 + tail))
 
 
 def _normal_cdf(x: Expr) -> Expr:

@@ -19,7 +19,7 @@ CACHE_LINE = 64  # bytes
 MAX_GROWTH = 4  # a broadcast is cheaper to redo than to store
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(np, name) for name in (*ir.FUNCTIONS, "abs", "add", "exp2", "mod", "sqrt")},
+    **{name: getattr(np, name) for name in (*ir.FUNCTIONS, "abs", "add", "exp2", "mod", "reciprocal", "sqrt")},
     "bitand": np.bitwise_and,
     "xor": np.bitwise_xor,
     "and": np.logical_and,

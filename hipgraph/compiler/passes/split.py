@@ -9,8 +9,7 @@ from hipgraph.compiler.passes.contraction import FEW_ROWS, Contraction
 from hipgraph.compiler.target import Target
 
 BAND = 64  # rows of a matrix that a CPU reads side by side
-FEW_PARTS = 4
-LEAST, WAVES = 512, 4
+FEW_PARTS = 4  # so many are added up with no loop
 LONGEST_CHAIN = 4096  # additions in a row, beyond which a float32 sum loses too much
 
 
@@ -52,8 +51,8 @@ def _parts_wanted(stage: Stage, target: Target) -> int:
         results //= rows  # a thread's tile takes them all
     along_rows = _is_along_rows(stage)
     if target.is_gpu:
-        groups, least = (results, 8192) if along_rows else (-(-results // 64), LEAST)
-        parts = min(WAVES * target.cores // groups, length // least)
+        groups, least = (results, 8192) if along_rows else (-(-results // 64), 512)
+        parts = min(4 * target.cores // groups, length // least)
     elif contraction and _leaps(contraction):
         parts = length // BAND
     else:

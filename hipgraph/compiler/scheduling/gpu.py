@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from hipgraph.compiler import ir
 from hipgraph.compiler.ir import Expr, Stage
@@ -9,8 +10,6 @@ from hipgraph.compiler.passes.contraction import Contraction
 from hipgraph.compiler.scheduling.accesses import Access, run_axis
 from hipgraph.compiler.scheduling.schedule import SHORTEST_ROW, Schedule, register_tiles
 from hipgraph.compiler.target import Target
-
-RUN, CROWD, LARGEST_TEAM, AT_ONCE = 16, 4, 128, 8
 
 
 def gpu_rows(stage: Stage, target: Target, length: int, width: int) -> Schedule:
@@ -43,18 +42,24 @@ def gpu_map(
     team = min(_power_of_two(wanted * math.prod(tiles.values()) / points), largest_team, target.max_threads)
     team = 1 if tiles and length < 32 * SHORTEST_ROW else team
     threads = min(256 if points > wanted or team > 16 else 128, target.max_threads)
-    unrolled, at_once = {}, 1
-    if contraction and team > 1 and contraction.depth[0].hi >= SHORTEST_ROW:  # neighbouring terms share their loads
-        unrolled = {v: v.hi + 1 for v in contraction.depth[1:] if ir.points(contraction.depth[1:]) <= RUN}
-    elif not contraction and not stage.nested_reductions and length >= 8:
-        crowd = min(
-            _power_of_two(wanted / CROWD / points), _power_of_two(length / 4), LARGEST_TEAM, target.max_threads // 2
-        )
-        if crowd > team:  # the device is mostly idle, so each load's wait counts
-            team, threads = crowd, min(max(4 * crowd, 128), target.max_threads)
-        at_once = max(1, AT_ONCE // sum(len(r.args) for r in stage.reductions)) if team > 1 else 1
     order = tuple(sorted(stage.outer, key=lambda axis: (axis is fastest, axis is vector)))
-    return Schedule(order, vector, False, width, tiles, team, threads, unrolled=unrolled, at_once=at_once)
+    schedule = Schedule(order, vector, False, width, tiles, team, threads)
+    if not contraction:
+        return _for_latency(schedule, stage, target, length, points) if length >= 8 else schedule
+    first, *rest = contraction.depth
+    is_patched = team > 1 and first.hi >= SHORTEST_ROW >= ir.points(rest)  # neighbouring terms share their loads
+    return replace(schedule, unrolled={v: v.hi + 1 for v in rest}) if is_patched else schedule
+
+
+def _for_latency(schedule: Schedule, stage: Stage, target: Target, length: int, points: int) -> Schedule:
+    """Keeps many loads of a column reduction in flight: several in each thread, and large teams if points are few."""
+    if stage.nested_reductions:
+        return schedule
+    team = min(_power_of_two(min(256 * target.cores / points, length / 4, 128)), target.max_threads // 2)
+    if team > schedule.team:
+        schedule = replace(schedule, team=team, threads=min(max(4 * team, 128), target.max_threads))
+    members = sum(len(reduction.args) for reduction in stage.reductions)
+    return replace(schedule, at_once=max(1, 8 // members)) if schedule.team > 1 else schedule
 
 
 def _transposed_axis(stage: Stage, vector: Expr, moves: Sequence[Access]) -> Expr | None:

@@ -25,7 +25,7 @@ class Schedule:
     items: int = 0  # on a CPU, the points are cut into this many runs
     unrolled: Mapping[Expr, int] = field(default_factory=dict)  # terms in one pass of a long sweep; all, in a team
     held: Expr | None = None  # an outer var that one thread covers, with its sums in an array
-    at_once: int = 1  # vectors of a long row that one pass of its reductions takes
+    at_once: int = 1  # vectors of a long sweep that one pass takes
     most_terms: int = 80  # copies of a short sweep's body, over all the points of a tile
     far: Collection[Buffer] = ()  # those not likely to be in a cache, which a CPU fetches ahead
     streamed: Collection[Buffer] = ()  # results so large that they would only push the inputs out of the cache

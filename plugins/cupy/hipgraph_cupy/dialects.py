@@ -43,7 +43,7 @@ HIP = Dialect(
             "unsigned short", "to_half(float f)", "return __builtin_bit_cast(unsigned short, (_Float16)f);"
         ),
     },
-    operations={("rsqrt", Type.F32): "rsqrtf({0})"},
+    operations={("rsqrt", Type.F32): "rsqrtf({0})", ("reciprocal", Type.F32): "__fdividef(1, {0})"},
     long_loop="#pragma unroll 4",
     shuffle="__shfl_xor({0}, {1})",
     shuffle_width=32,  # the narrower of AMD's two wavefront sizes

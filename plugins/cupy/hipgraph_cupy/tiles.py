@@ -7,7 +7,6 @@ from hipgraph.compiler import Contraction
 from hipgraph.compiler.ir import Expr
 
 SPLIT_DEPTH = 512  # the least that each part of a split contraction should sum
-MEDIUM, WIDE = 768, 2
 _SHAPES = {2: [(64, 16), (64, 32), (64, 64), (64, 128), (128, 128)], 4: [(64, 32), (64, 64), (128, 64)]}  # by itemsize
 # Factors for the rows, columns and depth, for autotuning to try.
 TILE_CHANGES = {
@@ -47,6 +46,10 @@ class Problem(NamedTuple):
         run = max(product.depth[-1].hi + 1 for product in products)
         return cls(rows, columns, depth, batches, run, itemsize, len(products))
 
+    def is_deep(self, cores: int) -> bool:
+        """Whether arithmetic takes the time, and the widest tile fills the device."""
+        return self.sums == 1 and self.depth >= 2048 and self.columns % 256 == 0 and self.tiles(128, 256) > cores // 2
+
     def tiles(self, rows: int, columns: int) -> int:
         return -(-self.rows // rows) * -(-self.columns // columns) * self.batches
 
@@ -68,12 +71,7 @@ def choose_tile(problem: Problem, cores: int, shared_bytes: int, change: str = "
     elif is_one_wave:  # nothing else hides latency, so the pipeline is deep
         depth = _fit(problem.run, 128 if columns <= 32 else 64)
         warps, stages = 8 if rows * columns >= 128 * 128 else 4, 5
-    elif (
-        problem.sums == 1
-        and problem.depth >= 2048
-        and problem.columns % 256 == 0
-        and problem.tiles(128, 256) > cores // 2
-    ):
+    elif problem.is_deep(cores):
         columns, depth, warps, stages = 256, _fit(problem.run, 64), 8, 4
     else:  # two groups share a multiprocessor, and one's epilogue overlaps the other's loop
         depth, warps, stages = _fit(problem.run, 64), 4, 3
@@ -127,8 +125,8 @@ def choose_parts(rows: int, columns: int, depth: int, batches: int, cores: int) 
     """Splitting costs a second kernel, so it pays only for a long sum that leaves most of the device idle."""
     problem = Problem(rows, columns, depth, batches, depth, 2)
     small = min(cores // problem.tiles(64, 32), depth // SPLIT_DEPTH)
-    large = min(WIDE * cores // problem.tiles(128, 128), depth // (4 * SPLIT_DEPTH))  # as for a weight gradient
-    medium = min(cores // problem.tiles(128, 128), depth // MEDIUM)
+    medium = min(cores // problem.tiles(128, 128), depth // (3 * SPLIT_DEPTH // 2))
+    large = min(2 * cores // problem.tiles(128, 128), depth // (8 * SPLIT_DEPTH))  # as for a weight gradient
     return max(small if small >= 4 else medium if medium >= 3 else 1, large if depth > 16 * max(rows, columns) else 1)
 
 

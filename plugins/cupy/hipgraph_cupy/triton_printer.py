@@ -22,6 +22,7 @@ _OPERATIONS = {
     "fma": "tl.fma({0}, {1}, {2})",
     "max": "tl.maximum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
     "min": "tl.minimum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
+    "reciprocal": "1 / {0}",
     "neg": "{0} * -1",  # Triton's minus is 0 - x, which loses the sign of zero
     "not": "~{0}",
     "select": "tl.where({0}, {1}, {2})",

@@ -10,13 +10,15 @@ from hipgraph_cupy.hardware import HOPPER, Hardware
 from hipgraph_cupy.pipeline import attention as pipelined_attention
 from hipgraph_cupy.pipeline import matmul
 from hipgraph_cupy.pipeline.attention import BLOCK, DEEPEST_HEAD
-from hipgraph_cupy.pipeline.crew import WARPGROUP, UnsuitedError
+from hipgraph_cupy.pipeline.crew import PANEL, WARPGROUP, UnsuitedError, padded
 from hipgraph_cupy.pipeline.matmul import Tile
 from hipgraph_cupy.tiles import Problem
 
 _TILES = [Tile(rows, columns) for rows in (64, 128, 192, 256) for columns in range(32, 257, 32)]
-_RESULT_COST = 7  # of the last tile's epilogue, for each result, in copies of an operand's element
-MOST_SUMS = 160
+# In copies of an operand's element: starting a tile, and each result of the last epilogue, which nothing hides.
+_TILE_COST, _LAST_RESULT_COST = 12000, 6
+MOST_SUMS = 160  # in a thread
+SMALL = 3072
 
 
 def product_kernel(stage: Stage, products: Sequence[Contraction], gpu: Hardware, dialect: Dialect) -> Kernel | None:
@@ -24,39 +26,47 @@ def product_kernel(stage: Stage, products: Sequence[Contraction], gpu: Hardware,
         return None
     if ir.step_along(stage.stores[0].position[0], products[0].rows[-1]) == 1:  # a result's cells lie along its columns
         products = [product.transposed for product in products]
-    problem, loaded = (
-        Problem.of(products),
-        sum(e.attr.data_type.itemsize for e in matmul.whole_loads(stage, products[0])),
-    )
-    if gpu.pipeline_use == "always" or _is_faster(problem, loaded, gpu):
+    problem = Problem.of(products)
+    loaded = sum(load.attr.data_type.itemsize for load in matmul.whole_loads(stage, products[0]))
+    tile = choose_tile(problem, loaded, gpu)
+    if gpu.pipeline_use == "always" or _is_faster(problem, loaded, tile, gpu):
         with suppress(UnsuitedError):
-            return matmul.render(stage, products, choose_tile(problem, loaded, gpu), gpu, dialect)
+            return matmul.render(stage, products, tile, gpu, dialect)
     return None
 
 
-def _is_faster(problem: Problem, loaded: int, gpu: Hardware) -> bool:
-    return problem.tiles(128, 128) > gpu.cores and problem.columns > 16 and problem.depth < 2048
+def _is_faster(problem: Problem, loaded: int, tile: Tile, gpu: Hardware) -> bool:
+    """It starts a little later than Triton's kernel, and only one warpgroup multiplies at a time."""
+    is_small = problem.rows * problem.columns * problem.batches < SMALL * gpu.cores
+    only_streams = problem.columns <= 16 or problem.run < PANEL or (loaded and problem.depth <= PANEL)
+    if is_small or only_streams or problem.is_deep(gpu.cores):
+        return False
+    is_one_full_lap = problem.tiles(*tile) <= gpu.cores and tile.rows * tile.columns >= 128 * 128
+    return not is_one_full_lap or problem.run < problem.depth  # a convolution's addresses are worth a loader
 
 
 def choose_tile(problem: Problem, loaded: int, gpu: Hardware) -> Tile:
     """Copies bound the kernel, so the busiest multiprocessor should have fewest. `loaded` is bytes for each result."""
+    depth = problem.depth // problem.run * padded(problem.run, PANEL) if problem.sums == 1 else problem.depth
 
     def work(tile: Tile) -> int:
-        laps = -(-problem.tiles(*tile) // gpu.cores)
-        return laps * sum(tile) * problem.depth + tile.rows * tile.columns * _RESULT_COST
+        results, laps = tile.rows * tile.columns, -(-problem.tiles(*tile) // gpu.cores)
+        return laps * (sum(tile) * depth + results + _TILE_COST) + results * _LAST_RESULT_COST
 
     return min(fitting_tiles(problem, loaded), key=work)
 
 
 def fitting_tiles(problem: Problem, loaded: int) -> list[Tile]:
     most = min(MOST_SUMS / problem.sums, matmul.REGISTERS / (problem.sums + min(loaded, 16) / 4))
-    return [tile for tile in _TILES if tile.rows * tile.columns <= most * WARPGROUP]
+    tallest = 128 if problem.run < problem.depth else 256  # the loader keeps a pixel's place for each of its rows
+    return [tile for tile in _TILES if tile.rows * tile.columns <= most * WARPGROUP and tile.rows <= tallest]
 
 
 def attention_kernel(stage: Stage, chain: Chain, gpu: Hardware, dialect: Dialect) -> Kernel | None:
     problem = attention.problem(chain)
     is_forward = isinstance(chain.sweeps[0].attr[0], ir.Softmax) and problem.dots == len(chain.depth) == 1
-    pays = problem.rows >= BLOCK and chain.depth[0].hi >= 2 * BLOCK and problem.rows * problem.batches >= 64 * gpu.cores
+    # With a shallow head the softmax takes longest, and Triton's many small groups hide it better unless it is masked.
+    pays = problem.rows >= BLOCK and (problem.head > PANEL or chain.sweeps[0].args[0].op == "select")
     can_run = is_forward and problem.sums == 1 and problem.head <= DEEPEST_HEAD
     if can_run and _can_copy(attention.matrices(chain), gpu) and (pays or gpu.pipeline_use == "always"):
         with suppress(UnsuitedError):

@@ -14,7 +14,6 @@ from hipgraph_cupy.positions import Values, count, inside, place, tile_position
 QUAD = 4 * CELL  # the columns that four neighbouring threads hold
 MOST_SLOTS = 8
 REGISTERS = 192  # for a thread's sums, and what its epilogue loads before them
-RUN = 1
 
 
 class Tile(NamedTuple):
@@ -130,10 +129,15 @@ class _Product:
 
     def _finish(self, number: Expr) -> None:
         out = self.out
-        for quad, half in self._cells(RUN):
+        for quad, half in self._cells(2):  # two quads fill a line of the cache
             totals = {ir.picks(product.reduction)[0]: out.register(Type.F32, True) for product in self.products}
             for label, total in enumerate(totals.values()):
                 out.set(total, f"sums{label}[{half // 2}][{8 * quad + half % 2} + l / 2 * 2][l % 2]")
+            for store in self.stage.stores:
+                if (
+                    store.value in totals
+                ):  # or the assembler rounds it too early, and so runs products one by one
+                    totals[store.value] += 0
             values, exists = self._spot(number, quad, half)
             placed = self.stage.substituted(totals).substituted(values)
             stores = [store._replace(mask=store.mask & exists) for store in placed.stores]
