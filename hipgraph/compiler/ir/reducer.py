@@ -8,7 +8,6 @@ from hipgraph.compiler.ir.algebra import apply, highest, is_nan, lowest, select
 from hipgraph.compiler.ir.expr import Expr, Type, const, node
 
 State = tuple[Expr, ...]
-NOWHERE = highest(Type.I32)  # the position of an argmax that has seen nothing
 
 
 @dataclass(frozen=True)
@@ -105,9 +104,9 @@ PRODUCT = Reducer(lambda type: (const(1, type),), lambda a, b: (a[0] * b[0],))
 MAX = Reducer(lambda type: (lowest(type),), lambda a, b: (apply("max", a[0], b[0]),))
 MIN = Reducer(lambda type: (highest(type),), lambda a, b: (apply("min", a[0], b[0]),))
 FIRST_MAX = Reducer(
-    lambda type: (lowest(type), NOWHERE),
+    lambda type: (lowest(type), highest(Type.I32)),
     lambda a, b: _take(_beats(b[0], a[0]) | (~_beats(a[0], b[0]) & (b[1] < a[1])), a, b),
-    lambda a, b: _take(_beats(b[0], a[0]) | a[1].equals(NOWHERE), a, b),
+    lambda a, b: _take(_beats(b[0], a[0]), a, b),  # so the position means nothing if every value is the lowest
 )
 MOMENTS = Reducer(lambda type: (const(0, type),) * 3, _pooled_moments)
 SOFTMAX, SOFTMAX_BASE_2 = _softmax("exp"), _softmax("exp2")

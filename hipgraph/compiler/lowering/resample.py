@@ -39,12 +39,18 @@ def pool(at: Lowering, op: ops.ResampleFwd) -> None:
     starts = _cell(op, position[2:], [ir.ZERO] * len(taps))
     has_cells = ir.every((s > -w) & (s < d) for s, w, d in zip(starts, op.window, plane, strict=True))
     has_cells = ir.TRUE if competes is ir.TRUE else has_cells
+    first = [ir.ZERO if competes is ir.TRUE else ir.apply("max", -start, 0) for start in starts]  # tap that competes
+    if at.target.is_gpu and competes is not ir.TRUE:  # a cell seen twice changes nothing, and costs less than a mask
+        cell = [ir.apply("max", ir.apply("min", c, extent - 1), 0) for c, extent in zip(cell, plane, strict=True)]
+        source, is_real, competes = [*position[:2], *cell], ir.TRUE, ir.TRUE
     with choosing(at, keeps_values=has_cells is ir.TRUE) as choice:
         x, stores = choice.read(source, is_real) if choice.codes else at.read("x", source, is_real), []
         if "index" in at.node.outputs:
-            tap = ir.cast(ir.ravel(taps, _extents(op)), Type.I32)
+            seen = [c - start for c, start in zip(cell, starts, strict=True)]
+            tap, first_tap = (ir.cast(ir.ravel(place, _extents(op)), Type.I32) for place in (seen, first))
             peak, winner = ir.FIRST_MAX.over(taps, *ir.FIRST_MAX.where(competes, (x, tap)))
-            stores = _index_stores(at, op, position, ir.select(winner.equals(ir.NOWHERE), 0, winner))
+            winner = ir.select(peak.equals(ir.lowest(peak.type)), first_tap, winner)
+            stores = _index_stores(at, op, position, ir.select(has_cells, winner, 0))
         else:
             (peak,) = ir.MAX.over(taps, *ir.MAX.where(competes, (x,)))
         peak = peak if has_cells is ir.TRUE else ir.select(has_cells, peak, _lowest_finite(at))

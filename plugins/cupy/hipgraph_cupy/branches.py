@@ -22,9 +22,9 @@ def keeping_bytes(steps: Sequence[Step]) -> list[Step]:
     def meets(these: Sequence[TensorInfo], those: Sequence[TensorInfo]) -> bool:
         return not set(these).isdisjoint(those)
 
-    made, result = {tensor for step in steps for tensor in step.writes}, []
+    result = []
     for step, (_, beside) in zip(steps, _ordered(steps, meets), strict=True):
-        held = dict.fromkeys(tensor for other in beside for tensor in _touched(steps[other]) if tensor in made)
+        held = dict.fromkeys(tensor for other in beside for tensor in _touched(steps[other]) if tensor.data is None)
         result.append(replace(Holding(**vars(step)), reads=[*step.reads, *held], held=len(held)) if held else step)
     return result
 

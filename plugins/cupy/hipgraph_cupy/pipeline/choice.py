@@ -10,15 +10,14 @@ from hipgraph_cupy.hardware import HOPPER, Hardware
 from hipgraph_cupy.pipeline import attention as pipelined_attention
 from hipgraph_cupy.pipeline import matmul
 from hipgraph_cupy.pipeline.attention import BLOCK, DEEPEST_HEAD
-from hipgraph_cupy.pipeline.crew import PANEL, WARPGROUP, UnsuitedError, padded
-from hipgraph_cupy.pipeline.matmul import Tile
+from hipgraph_cupy.pipeline.crew import PANEL, ROWS, WARPGROUP, UnsuitedError, padded
+from hipgraph_cupy.pipeline.matmul import QUAD, Tile
 from hipgraph_cupy.tiles import Problem
 
-_TILES = [Tile(rows, columns) for rows in (64, 128, 192, 256) for columns in range(32, 257, 32)]
 # In copies of an operand's element: starting a tile, and each result of the last epilogue, which nothing hides.
 _TILE_COST, _LAST_RESULT_COST = 12000, 6
 MOST_SUMS = 160  # in a thread
-SMALL = 3072
+FEW_RESULTS = 3072  # for each multiprocessor
 
 
 def product_kernel(stage: Stage, products: Sequence[Contraction], gpu: Hardware, dialect: Dialect) -> Kernel | None:
@@ -37,7 +36,7 @@ def product_kernel(stage: Stage, products: Sequence[Contraction], gpu: Hardware,
 
 def _is_faster(problem: Problem, loaded: int, tile: Tile, gpu: Hardware) -> bool:
     """It starts a little later than Triton's kernel, and only one warpgroup multiplies at a time."""
-    is_small = problem.rows * problem.columns * problem.batches < SMALL * gpu.cores
+    is_small = problem.rows * problem.columns * problem.batches < FEW_RESULTS * gpu.cores
     only_streams = problem.columns <= 16 or problem.run < PANEL or (loaded and problem.depth <= PANEL)
     if is_small or only_streams or problem.is_deep(gpu.cores):
         return False
@@ -59,14 +58,17 @@ def choose_tile(problem: Problem, loaded: int, gpu: Hardware) -> Tile:
 def fitting_tiles(problem: Problem, loaded: int) -> list[Tile]:
     most = min(MOST_SUMS / problem.sums, matmul.REGISTERS / (problem.sums + min(loaded, 16) / 4))
     tallest = 128 if problem.run < problem.depth else 256  # the loader keeps a pixel's place for each of its rows
-    return [tile for tile in _TILES if tile.rows * tile.columns <= most * WARPGROUP and tile.rows <= tallest]
+    heights = range(ROWS, min(tallest, padded(problem.rows, ROWS)) + 1, ROWS)
+    widths = range(QUAD, min(256, padded(problem.columns, QUAD)) + 1, QUAD)
+    return [Tile(rows, columns) for rows in heights for columns in widths if rows * columns <= most * WARPGROUP]
 
 
 def attention_kernel(stage: Stage, chain: Chain, gpu: Hardware, dialect: Dialect) -> Kernel | None:
     problem = attention.problem(chain)
     is_forward = isinstance(chain.sweeps[0].attr[0], ir.Softmax) and problem.dots == len(chain.depth) == 1
     # With a shallow head the softmax takes longest, and Triton's many small groups hide it better unless it is masked.
-    pays = problem.rows >= BLOCK and (problem.head > PANEL or chain.sweeps[0].args[0].op == "select")
+    is_masked_and_large = chain.sweeps[0].args[0].op == "select" and problem.rows * problem.batches >= ROWS * gpu.cores
+    pays = problem.rows >= BLOCK and (problem.head > PANEL or (problem.head == PANEL and is_masked_and_large))
     can_run = is_forward and problem.sums == 1 and problem.head <= DEEPEST_HEAD
     if can_run and _can_copy(attention.matrices(chain), gpu) and (pays or gpu.pipeline_use == "always"):
         with suppress(UnsuitedError):

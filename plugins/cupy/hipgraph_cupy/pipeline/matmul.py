@@ -134,9 +134,7 @@ class _Product:
             for label, total in enumerate(totals.values()):
                 out.set(total, f"sums{label}[{half // 2}][{8 * quad + half % 2} + l / 2 * 2][l % 2]")
             for store in self.stage.stores:
-                if (
-                    store.value in totals
-                ):  # or the assembler rounds it too early, and so runs products one by one
+                if store.value in totals:  # or the assembler rounds it too early, and so runs products one by one
                     totals[store.value] += 0
             values, exists = self._spot(number, quad, half)
             placed = self.stage.substituted(totals).substituted(values)
