@@ -65,3 +65,13 @@ def test_small_products_of_one_input_become_one_if_their_epilogues_are_alike(sta
     for filters, factor in zip((32, 16, 48), factors, strict=True):
         g.max_pool(g.tanh(conv(g, x, filters) * factor), 3, 1).set_output()
     assert sum(stage.is_contraction for stage in stages_of(g)) == count
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns", "copies"),
+    [(999, 512, 1000, 0), (999, 511, 1000, 1), (999, 511, 1001, 2), (99, 51, 101, 0), (9999, 511, 64, 0)],
+)
+def test_operands_without_aligned_runs_are_copied_if_that_pays(stages_of, rows, depth, columns, copies):
+    g = hg.Graph(io_data_type="half")
+    (g.tensor((rows, depth)) @ g.tensor((depth, columns))).set_output()
+    assert len(stages_of(g)) == 1 + copies

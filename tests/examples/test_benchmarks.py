@@ -70,7 +70,7 @@ def test_a_row_means_the_same_to_hipgraph_and_to_pytorch(name):
 @pytest.mark.parametrize(
     ("name", "interface"),
     [
-        *((name, "onnx") for name in ("vit-b16-b1", "bert-b3-s77-f32", "convnext-t-b17-bf16", "efficientnet-b0-b17")),
+        *((name, "onnx") for name in ("vit-b16-b1", "bert-b3-s211-f32", "convnext-t-b17-bf16", "efficientnet-b0-b17")),
         *((name, "hg.jit") for name in ("drelu-bn-backward", "resnet50-train-b17")),
         ("resnet50-train-b17", "torch.compile"),
     ],

@@ -13,6 +13,7 @@ import hipgraph as hg
 
 CASES = {
     "contractions": ["conv-3x3-ragged", "conv-stem-float32", "conv-groups", "matmul_epilogue-float16", "matmul-long-k"],
+    "copies": ["matmul-large-ragged", "matmul-large-ragged-left"],
     "pairs": ["shortcut_convolution-2", "gated_linear", "projections-float16"],
 }
 

@@ -17,7 +17,7 @@ from hipgraph.testing.guard import run
 
 CASES = [f"sdpa-{name}" for name in ("plain", "causal", "window", "bias", "lengths", "dropout", "decode", "empty-rows")]
 CASES += ["sdpa_paged-prefill", "sdpa_ragged-packed", "sdpa_epilogue-rows"]
-CASES += ["conv-3x3-tiles", "shortcut_convolution-2"]
+CASES += ["matmul-large-ragged-left", "conv-3x3-tiles", "shortcut_convolution-2"]
 KNOBS = {"cupy.pipeline": "always", "cupy.window": "never"}
 
 

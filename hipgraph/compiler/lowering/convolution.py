@@ -164,7 +164,7 @@ class _Filtering:
             order = [*batch, self.in_panel, *reduced]
         else:
             order = [*batch, self.panel, *reduced, self.in_panel] if self.columns.hi > 1 else [*reduced, *batch[::-1]]
-        quads_of = reduced[-1] if self.takes_quads(image) and operands.is_in_quads(image, reduced[-1]) else None
+        quads_of = reduced[-1] if self.takes_quads(image) and operands.is_in_runs(image, reduced[-1]) else None
         weight = operands.packed(at, weight, order, ir.points(rows), quads_of)
         total = operands.sum_of_products(at, reduced, image, weight)
         result_order = layout.channels_last_order(len(position)) if self.is_dense else at.buffer(self.port).order

@@ -1,5 +1,6 @@
 """Matrix products, plain and grouped by expert."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from hipgraph import ops
@@ -10,6 +11,9 @@ from hipgraph.compiler.lowering.context import Lowering, axes, broadcast, checke
 from hipgraph.compiler.lowering.operands import Factor
 from hipgraph.compiler.passes.contraction import FEW_ROWS
 from hipgraph.plugin import DataType
+
+RUN_BYTES = 16
+MUCH_REUSE, LARGE_PRODUCT = 128, 2**26  # from which a copy repays its traffic, and its launch
 
 
 @lowers(ops.Matmul)
@@ -24,12 +28,44 @@ def matmul(at: Lowering, op: ops.Matmul) -> None:
     a, b = operands.factors(at, [depth], uses_matrix_units, a=[*left, row, depth], b=[*right, depth, column])
     if not at.target.is_gpu and a.step(depth) > 1 and dims[-1].hi > 4 * operands.REUSE_WORTH_A_COPY:
         a = operands.copied(at, a, [v for v in (*batch, row, depth) if v in a.stored.vars])
-    in_quads = operands.takes_quads(at, a, dims[-1]) and operands.is_in_quads(a, depth)
+    in_quads = operands.takes_quads(at, a, dims[-1]) and operands.is_in_runs(a, depth)
     if in_quads or (packs and not uses_matrix_units):
         b = operands.packed(at, b, [*batch, panel, depth, in_panel], rows, quads_of=depth if in_quads else None)
+    if uses_matrix_units and not a.zero and a.stored.op == b.stored.op == "load":
+        depth, a, b = _aligned(at, depth, a, b, batch, (row, column), (dims[-1].hi, rows))
     total = operands.sum_of_products(at, [depth], a, b)
     store = at.store("c", [*batch, row, column], total, order=range(len(dims)))
     at.emit([*batch, row, panel, in_panel], store, is_contraction=True)
+
+
+def _aligned(
+    at: Lowering, depth: Expr, a: Factor, b: Factor, batch: Sequence[Expr], lines: Sequence[Expr], reuses: Sequence[int]
+) -> tuple[Expr, Factor, Factor]:
+    """Matrix units want runs of 16 bytes. An operand that has none is copied, with zeros at the end of its depth."""
+
+    def is_copied(factor: Factor, line: Expr, reuse: int) -> bool:
+        pays = factor.data_type.itemsize > 1 and (reuse >= MUCH_REUSE or factor.is_constant)
+        return pays and not any(operands.is_in_runs(factor, axis, RUN_BYTES) for axis in (depth, line))
+
+    copies = list(map(is_copied, (a, b), lines, reuses))
+    if not any(copies) or ir.points([*batch, *lines, depth]) < LARGE_PRODUCT:
+        return depth, a, b
+    run = RUN_BYTES // 2
+    padded, pitch = (
+        ir.var("r0", ir.ceildiv(depth.extent, unit) * unit) for unit in (run, run if depth.hi < 256 else 64)
+    )
+
+    def extended(factor: Factor, term: Expr) -> Factor:
+        return replace(factor, stored=ir.guarded(ir.substitute([factor.stored], {depth: term}), term < depth.extent)[0])
+
+    def copy(factor: Factor, line: Expr) -> Factor:
+        lead = [axis for axis in (*batch, line) if axis in factor.stored.vars]
+        return operands.copied(at, extended(factor, pitch), [*lead, pitch]).at([*lead, padded])
+
+    a, b = (
+        copy(f, line) if wanted else extended(f, padded) for f, line, wanted in zip((a, b), lines, copies, strict=True)
+    )
+    return padded, a, b
 
 
 @lowers(ops.MoeGroupedMatmul)

@@ -96,11 +96,12 @@ def takes_quads(at: Lowering, left: Factor, columns: Expr) -> bool:
     return bool(left.zero) and not left.is_summed_as_half and at.target.has_byte_dot and columns.hi >= DENSE_COLUMNS
 
 
-def is_in_quads(factor: Factor, depth: Expr) -> bool:
-    """Whether each four steps of `depth` read one aligned word."""
-    start = ir.run_along(factor.offset, depth) if factor.stored.op == "load" else None
-    sizes = (start, depth.extent, ir.const(factor.stored.attr.tensor.alignment)) if start and depth.vars else [ir.ONE]
-    return all(ir.alignment(size) % QUAD == 0 for size in sizes)
+def is_in_runs(factor: Factor, axis: Expr, nbytes: int = QUAD) -> bool:
+    """Whether the steps of `axis` read whole, aligned words of this size."""
+    start = ir.run_along(factor.offset, axis) if factor.stored.op == "load" and axis.vars else None
+    if start is None or factor.stored.attr.tensor.alignment % nbytes:
+        return False
+    return all(ir.alignment(size) * factor.data_type.itemsize % nbytes == 0 for size in (start, axis.extent))
 
 
 def packed(at: Lowering, weight: Factor, order: Sequence[Expr], reuse: int, quads_of: Expr | None = None) -> Factor:
@@ -160,7 +161,7 @@ def sum_of_products(at: Lowering, depth: Sequence[Expr], left: Factor, right: Fa
 
 def _suits_byte_dots(at: Lowering, channel: Expr, left: Factor, right: Factor) -> bool:
     """A CPU gains even from one byte in a word, if the zero points cost nothing: it has no other multiply-add."""
-    if is_in_quads(left, channel) and channel % QUAD in ir.terms(right.offset)[0]:
+    if is_in_runs(left, channel) and channel % QUAD in ir.terms(right.offset)[0]:
         return True
     is_symmetric = right.zero_in(DataType.INT8) is _NO_SHIFT
     return not at.target.is_gpu and right.is_constant and is_symmetric and right.data_type is DataType.INT8

@@ -12,7 +12,7 @@ from hipgraph_cupy.pipeline import matmul
 from hipgraph_cupy.pipeline.attention import BLOCK, DEEPEST_HEAD
 from hipgraph_cupy.pipeline.crew import PANEL, ROWS, WARPGROUP, UnsuitedError, padded
 from hipgraph_cupy.pipeline.matmul import QUAD, Tile
-from hipgraph_cupy.tiles import Problem
+from hipgraph_cupy.tiles import TILE_CHANGES, Problem
 
 # In copies of an operand's element: starting a tile, and each result of the last epilogue, which nothing hides.
 _TILE_COST, _LAST_RESULT_COST = 12000, 6
@@ -52,7 +52,9 @@ def choose_tile(problem: Problem, loaded: int, gpu: Hardware) -> Tile:
         results, laps = tile.rows * tile.columns, -(-problem.tiles(*tile) // gpu.cores)
         return laps * (sum(tile) * depth + results + _TILE_COST) + results * _LAST_RESULT_COST
 
-    return min(fitting_tiles(problem, loaded), key=work)
+    tiles, (taller, wider, _) = fitting_tiles(problem, loaded), TILE_CHANGES.get(gpu.tile_change, (1, 1, 1))
+    best = min(tiles, key=work)
+    return changed if (changed := Tile(int(best.rows * taller), int(best.columns * wider))) in tiles else best
 
 
 def fitting_tiles(problem: Problem, loaded: int) -> list[Tile]:
