@@ -40,7 +40,8 @@ def pool(at: Lowering, op: ops.ResampleFwd) -> None:
     has_cells = ir.every((s > -w) & (s < d) for s, w, d in zip(starts, op.window, plane, strict=True))
     has_cells = ir.TRUE if competes is ir.TRUE else has_cells
     first = [ir.ZERO if competes is ir.TRUE else ir.apply("max", -start, 0) for start in starts]  # tap that competes
-    if at.target.is_gpu and competes is not ir.TRUE:  # a cell seen twice changes nothing, and costs less than a mask
+    # A cell seen twice changes nothing. Finding the nearest costs less than a mask, if a vector of channels shares it.
+    if at.target.is_gpu and competes is not ir.TRUE and at.buffer("x").order[-1] == 1:
         cell = [ir.apply("max", ir.apply("min", c, extent - 1), 0) for c, extent in zip(cell, plane, strict=True)]
         source, is_real, competes = [*position[:2], *cell], ir.TRUE, ir.TRUE
     with choosing(at, keeps_values=has_cells is ir.TRUE) as choice:

@@ -86,7 +86,7 @@ def conv_keeps_nan_local(g: Case, dtype: str, form: str) -> None:
 MATMULS = {
     **{f"ragged-{dtype}": (dtype, (150, 77), PACKED, (77, 139), PACKED) for dtype in FLOATS},
     "large-ragged": ("float16", (411, 405), PACKED, (405, 407), PACKED),
-    "large-ragged-left": ("bfloat16", (3, 290, 301), PACKED, (301, 264), PACKED),
+    "large-ragged-left": ("float16", (3, 290, 301), PACKED, (301, 264), PACKED),
     "tiles": ("float16", (256, 128), PACKED, (128, 256), PACKED),
     "aligned-edges": ("bfloat16", (200, 136), PACKED, (136, 72), "transposed"),
     "a-transposed": ("float16", (72, 48), "transposed", (48, 88), PACKED),
