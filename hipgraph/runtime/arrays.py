@@ -1,7 +1,6 @@
 """The array libraries that the core knows: NumPy, PyTorch, and any other through DLPack."""
 
 import sys
-from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -58,7 +57,6 @@ class TorchTensors(ArrayKind):
         return "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor)
 
     def inspect(self, array: Any) -> tuple[ArrayForm, int, Memory]:
-        torch = sys.modules["torch"]
         if array.is_neg():
             raise bad_argument("it is a lazily negated view; call resolve_neg() on it")
         address = memory = array.data_ptr()
@@ -67,7 +65,7 @@ class TorchTensors(ArrayKind):
         if room < array.nbytes and room < layout.span(Shape(dim, stride)) * size and not array.is_meta:
             raise bad_argument("its storage has been freed or shrunk, or it only wraps other tensors")
         if array.is_cuda:
-            device = f"{'rocm' if torch.version.hip else 'cuda'}:{array.get_device()}"
+            device = _gpu_id(array.get_device())
         elif array.is_cpu:
             carrier, dtype = _host_types(array.dtype)
             device, memory = HOST.id, array.view(carrier).numpy().view(dtype)
@@ -79,22 +77,24 @@ class TorchTensors(ArrayKind):
         torch = sys.modules["torch"]
         if min(tensor.stride) < 0:
             raise bad_argument(f"PyTorch cannot hold output {tensor}, whose strides {tensor.stride} are negative")
-        scope = nullcontext()
-        if stream is not None and like.is_cuda:
-            cuda = torch.cuda
-            scope = cuda.stream(
-                cuda.ExternalStream(stream, like.device) if stream else cuda.default_stream(like.device)
-            )
-        with scope:
+        if stream is None or not like.is_cuda:
             return torch.empty_strided(
                 tensor.dim, tensor.stride, dtype=_torch_type(tensor.data_type), device=like.device
             )
+        cuda = torch.cuda
+        with cuda.stream(cuda.ExternalStream(stream, like.device) if stream else cuda.default_stream(like.device)):
+            return self.empty(tensor, like, None)
 
     def current_stream(self, array: Any) -> Stream:
         return sys.modules["torch"]._C._cuda_getCurrentRawStream(array.get_device()) if array.is_cuda else None
 
     def anchor(self, array: Any) -> object:
         return array.untyped_storage()
+
+
+@cache
+def _gpu_id(number: int) -> str:
+    return f"{'rocm' if sys.modules['torch'].version.hip else 'cuda'}:{number}"
 
 
 @cache
