@@ -75,3 +75,10 @@ def test_operands_without_aligned_runs_are_copied_if_that_pays(stages_of, rows, 
     g = hg.Graph(io_data_type="half")
     (g.tensor((rows, depth)) @ g.tensor((depth, columns))).set_output()
     assert len(stages_of(g)) == 1 + copies
+
+
+@pytest.mark.parametrize(("filters", "width", "sweeps"), [(64, 64, 2), (64, 1, 1)])
+def test_only_a_weight_gradient_for_plain_code_sums_patches_of_pixels(stages_of, filters, width, sweeps):
+    g = hg.Graph(io_data_type="half")
+    g.conv_wgrad(g.tensor((8, filters, 1000)), g.tensor((8, width, 1006)), output_dim=(filters, 1, 7)).set_output()
+    assert len(stages_of(g)[0].reductions[0].attr[1]) == sweeps

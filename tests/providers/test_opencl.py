@@ -45,6 +45,20 @@ def test_case_with_gpu_schedules(name, as_gpu):
     assert result.outcome == "passed", result.reason
 
 
+def test_a_team_sums_only_the_channels_that_a_call_has(as_gpu):
+    def network(x, w):
+        g = hg.Graph(is_override_shape_enabled=True)
+        g.conv_fprop(g.tensor_like(x, name="x"), g.tensor_like(w, name="w")).set_output().set_name("y")
+        return g
+
+    rng = np.random.default_rng(0)
+    calls = [[rng.integers(-2, 3, dim).astype(np.float32) for dim in ((1, c, 200), (2, c, 33))] for c in (6, 4, 3)]
+    plan = network(*calls[0]).build("opencl", as_gpu.id)
+    assert "teams of" in plan.explain()
+    for x, w in calls:
+        np.testing.assert_array_equal(plan(x=x, w=w)["y"], network(x, w).build("numpy")(x=x, w=w)["y"])
+
+
 @pytest.mark.parametrize("vector_bytes", [16, 32, 64])
 @pytest.mark.parametrize("name", ["quantized_filter-signed", "quantized_filter-depthwise", "pool_unpool-overlapping"])
 def test_case_on_other_cpus(name, vector_bytes):

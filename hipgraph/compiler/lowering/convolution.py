@@ -96,7 +96,7 @@ def weight_gradient(at: Lowering, op: ops.ConvolutionWrw) -> None:
     is_dense = min(width.hi * ir.volume(window).hi, (filters // groups).hi) >= DENSE_COLUMNS
     image, *pixel = reduced = axes("r", [batch, *plane])  # a CPU would rather not divide in its inner loop
     if at.target.is_gpu:  # one flat sum fills whole tiles and splits evenly
-        patch = _patch(plane, window) if not is_dense else [1] * len(plane)
+        patch = _patch(plane, window) if (filters // groups).hi < DENSE_COLUMNS else [1] * len(plane)
         counts = [extent // size for extent, size in zip(plane, patch, strict=True)]
         flat, *offsets = reduced = axes("r", [ir.volume([batch, *counts]), *map(ir.const, patch)])
         image, *corner = ir.unravel(flat, [batch, *counts])

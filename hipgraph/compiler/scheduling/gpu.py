@@ -48,7 +48,7 @@ def gpu_map(
         return _for_latency(schedule, stage, target, length, points) if length >= 8 else schedule
     first, *rest = contraction.depth
     is_patched = team > 1 and first.hi >= SHORTEST_ROW >= ir.points(rest)  # neighbouring terms share their loads
-    return replace(schedule, unrolled={v: v.hi + 1 for v in rest}) if is_patched else schedule
+    return replace(schedule, unrolled={v: v.hi + 1 for v in rest if v.extent.is_const}) if is_patched else schedule
 
 
 def _for_latency(schedule: Schedule, stage: Stage, target: Target, length: int, points: int) -> Schedule:
