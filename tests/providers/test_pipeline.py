@@ -6,19 +6,21 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from needs import need
+from providers.emulation import emulating
 from providers.test_cupy_compiles import check_programs, gpu  # noqa: F401
 
 import hipgraph as hg
 from hipgraph.plugin import GraphView
 from hipgraph.testing.agreement import assert_agree
 from hipgraph.testing.cases import ALL
-from hipgraph.testing.cases.case import Case
+from hipgraph.testing.cases.case import Case, cases
 from hipgraph.testing.guard import run
 
 CASES = [f"sdpa-{name}" for name in ("plain", "causal", "window", "bias", "lengths", "dropout", "decode", "empty-rows")]
 CASES += ["sdpa_paged-prefill", "sdpa_ragged-packed", "sdpa_epilogue-rows"]
 CASES += ["matmul-large-ragged-left", "conv-3x3-tiles", "shortcut_convolution-2"]
 KNOBS = {"cupy.pipeline": "always", "cupy.window": "never"}
+EMULATED = {}
 
 
 def random_case(seed):
@@ -50,6 +52,39 @@ def random_case(seed):
     return g, g.arrays
 
 
+@cases([()], EMULATED)
+def causal_attention(g):
+    """No size is a whole number of blocks or panels, and the last tile's keys lap their ring."""
+    q, k, v = (g.draw((1, 2, *dim), "bfloat16") for dim in ((270, 72), (261, 72), (261, 88)))
+    g.outs(g.sdpa(q, k, v, generate_stats=True, right_bound=0))
+
+
+@cases([()], EMULATED)
+def convolution_with_residual(g):
+    x = g.draw((2, 72, 13, 18), "float16", "channels_last")
+    y = g.conv_fprop(x, g.draw((40, 72, 3, 3), "float16", spread=0.04, constant=True), padding=1, stride=(1, 2))
+    g.out(g.relu(y + g.draw(y.dim, "float16", "channels_last")))
+
+
+@cases([()], EMULATED)
+def turned_operand(g):
+    """The right operand's terms lie apart, and its tile has two panels."""
+    g.out(g.draw((2, 70, 88), "bfloat16") @ g.draw((88, 104), "bfloat16", spread=0.1) + g.draw((104,), "bfloat16"))
+
+
+@cases([()], EMULATED)
+def weight_gradient(g):
+    """Both operands are turned."""
+    x, dy = (g.draw((2, channels, 9, 7), "float16", "channels_last") for channels in (16, 72))
+    g.out(g.conv_wgrad(dy, x, output_dim=(72, 16, 3, 3), padding=1))
+
+
+@cases([()], EMULATED)
+def many_tiles(g):
+    """Each side of each group takes several, and only one group has a tile in the last lap."""
+    g.out(g.draw((300, 136), "float16") @ g.draw((136, 88), "float16", "transposed", spread=0.1))
+
+
 def made(case):
     return random_case(case) if isinstance(case, int) else ALL[case]()
 
@@ -59,6 +94,13 @@ def build(graph, **knobs):
     plan = graph.build("cupy", knobs=KNOBS | knobs)
     assert "pipeline of" in plan.explain()
     return plan
+
+
+@pytest.fixture
+def emulator():
+    """With two cores, even a small problem gives a group several tiles."""
+    with emulating(cores=2, pipeline_use="always", window_use="never") as build:
+        yield build
 
 
 @pytest.mark.parametrize("gpu", ["sm_90"], indirect=True)
@@ -80,8 +122,31 @@ def test_cases_agree_with_numpy(case, monkeypatch):
     assert_agree(graph, run(build(graph), inputs), graph.build("numpy")(inputs))
 
 
-@pytest.mark.gpu
-def test_one_plan_takes_smaller_batches_and_sequences():
+@pytest.mark.parametrize(
+    ("case", "rows", "columns"),
+    [
+        ("causal_attention", 128, 128),
+        ("sdpa-lengths", 128, 128),
+        ("convolution_with_residual", 128, 64),
+        ("turned_operand", 64, 96),
+        ("weight_gradient", 128, 64),
+        ("shortcut_convolution-2", 64, 64),  # a pair of products
+        ("many_tiles", 64, 32),
+    ],
+)
+def test_emulated_cases_agree_with_numpy(case, rows, columns, emulator, monkeypatch):
+    from hipgraph_cupy.pipeline import choice
+
+    monkeypatch.setattr(choice, "choose_tile", lambda *_: choice.Tile(rows, columns))
+    graph, inputs = (ALL | EMULATED)[case]()
+    plan = emulator(graph)
+    assert "in 1 step" in plan.explain()  # so OpenCL does none of it
+    assert f"pipeline of {rows}x{columns}" in plan.explain()
+    assert_agree(graph, run(plan, inputs), graph.build("numpy")(inputs))
+
+
+def check_one_plan_takes(sizes, build):
+    """`sizes` are pairs of a batch and a sequence length. The plan is built for the first."""
     rng = np.random.default_rng(0)
     weight = (rng.standard_normal((64, 64)) / 8).astype(np.float16)
 
@@ -93,12 +158,19 @@ def test_one_plan_takes_smaller_batches_and_sequences():
         g.sdpa(k, k, k, right_bound=0)[0].set_output().set_name("y")
         return g
 
-    inputs = [
-        rng.standard_normal((n, 4, s, 64)).astype(np.float16) for n, s in ((15, 700), (2, 130), (11, 515), (3, 70))
-    ]
+    inputs = [rng.standard_normal((n, 4, s, 64)).astype(np.float16) for n, s in sizes]
     plan = build(network(inputs[0], is_override_shape_enabled=True))
     assert plan.explain().count("pipeline of") == 2
     for x in inputs:
         results, expected = plan(x=x), network(x).build("numpy")(x=x)
         for name in "qy":
             np.testing.assert_allclose(results[name], expected[name], rtol=2e-3, atol=2e-3)
+
+
+@pytest.mark.gpu
+def test_one_plan_takes_smaller_batches_and_sequences():
+    check_one_plan_takes([(15, 700), (2, 130), (11, 515), (3, 70)], build)
+
+
+def test_one_emulated_plan_takes_smaller_batches_and_sequences(emulator):
+    check_one_plan_takes([(2, 150), (1, 130), (2, 70)], emulator)

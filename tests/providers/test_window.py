@@ -1,14 +1,13 @@
 """The window kernel, which by default takes only large convolutions, on small and awkward ones."""
 
 import random
-import shutil
 
 import numpy as np
 import pytest
-from needs import need, need_module
+from needs import need
+from providers.emulation import emulating
 
 import hipgraph as hg
-from hipgraph.runtime.discovery import provider_registered
 from hipgraph.testing.agreement import assert_agree
 from hipgraph.testing.cases import ALL
 from hipgraph.testing.cases.case import Case
@@ -48,13 +47,8 @@ def random_case(seed):
 
 @pytest.fixture
 def emulator():
-    need_module("hipgraph_cupy")
-    need(shutil.which("c++"), "there is no C++ compiler")
-    need(any(s.name == "opencl" and any(d.id == "cpu" for d in s.devices) for s in hg.engines()), "no CPU runs OpenCL")
-    from providers.emulator import Emulator
-
-    with provider_registered(Emulator()):
-        yield lambda graph: graph.build(Emulator.name)
+    with emulating(cores=1, max_threads=256, window_use="always") as build:
+        yield build
 
 
 @pytest.fixture
