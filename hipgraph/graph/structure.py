@@ -258,6 +258,7 @@ class GraphStructure:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, nodes=[], tensors=[Tensor(self, **fields) for fields in state["tensors"]])
         for tensor, fields in zip(self.tensors, state["tensors"], strict=True):
+            tensor.declared, tensor.inferred = tensor.declared.copy(), tensor.inferred.copy()  # a state may serve twice
             tensor.ragged_offset = None if fields["ragged_offset"] is None else self.tensors[fields["ragged_offset"]]
             if tensor.data is not None:  # pickle may have changed its layout, and made it writable
                 tensor.data = layout.frozen(tensor.data, tensor.stride)

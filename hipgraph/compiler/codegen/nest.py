@@ -153,7 +153,9 @@ class _Nest:
         with self._sweep(variables, len(reductions), reductions) as visits:
             pairs = zip(states, self._absorbed(reductions, states, visits), strict=True)
             updates = {register: value for state, new in pairs for register, value in zip(state, new, strict=True)}
-            if self._is_spread() and not self.schedule.items:  # a division branches, and a load after it would wait
+            if (
+                self._is_spread() and not self.schedule.items
+            ):  # loads go first, or a division's branch would hold them up
                 for load in (expr for expr in ir.postorder(updates.values()) if expr.op == "load"):
                     out.value(load)
             self._assign(updates)

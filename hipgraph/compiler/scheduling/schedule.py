@@ -23,7 +23,8 @@ class Schedule:
     team: int = 1  # threads that share the sweeps of one point
     threads: int = 1  # in a group
     items: int = 0  # on a CPU, the points are cut into this many runs
-    unrolled: Mapping[Expr, int] = field(default_factory=dict)  # terms in one pass of a long sweep; all, in a team
+    # Terms in one pass of a long sweep. Each member of a team takes all of such a var, whose extent must be constant.
+    unrolled: Mapping[Expr, int] = field(default_factory=dict)
     held: Expr | None = None  # an outer var that one thread covers, with its sums in an array
     at_once: int = 1  # vectors of a long sweep that one pass takes
     most_terms: int = 80  # copies of a short sweep's body, over all the points of a tile

@@ -11,7 +11,7 @@ from hipgraph_cupy.pipeline import attention as pipelined_attention
 from hipgraph_cupy.pipeline import matmul
 from hipgraph_cupy.pipeline.attention import BLOCK, DEEPEST_HEAD
 from hipgraph_cupy.pipeline.crew import PANEL, ROWS, WARPGROUP, UnsuitedError, padded
-from hipgraph_cupy.pipeline.matmul import QUAD, Tile
+from hipgraph_cupy.pipeline.matmul import QUAD_COLUMNS, Tile
 from hipgraph_cupy.tiles import TILE_CHANGES, Problem
 
 # In copies of an operand's element: starting a tile, and each result of the last epilogue, which nothing hides.
@@ -61,7 +61,7 @@ def fitting_tiles(problem: Problem, loaded: int) -> list[Tile]:
     most = min(MOST_SUMS / problem.sums, matmul.REGISTERS / (problem.sums + min(loaded, 16) / 4))
     tallest = 128 if problem.run < problem.depth else 256  # the loader keeps a pixel's place for each of its rows
     heights = range(ROWS, min(tallest, padded(problem.rows, ROWS)) + 1, ROWS)
-    widths = range(QUAD, min(256, padded(problem.columns, QUAD)) + 1, QUAD)
+    widths = range(QUAD_COLUMNS, min(256, padded(problem.columns, QUAD_COLUMNS)) + 1, QUAD_COLUMNS)
     return [Tile(rows, columns) for rows in heights for columns in widths if rows * columns <= most * WARPGROUP]
 
 

@@ -11,7 +11,7 @@ from hipgraph_cupy.pipeline import instructions
 from hipgraph_cupy.pipeline.crew import CELLS, PANEL, ROWS, STEP, Crew, Ring, UnsuitedError, padded
 from hipgraph_cupy.positions import Values, count, inside, place, tile_position
 
-QUAD = 4 * CELL  # the columns that four neighbouring threads hold
+QUAD_COLUMNS = 4 * CELL  # that four neighbouring threads hold
 MOST_SLOTS = 8
 REGISTERS = 192  # for a thread's sums, and what its epilogue loads before them
 
@@ -108,14 +108,17 @@ class _Product:
     def _spot(self, number: Expr, quad: int, half: int) -> tuple[Values, Expr]:
         """The vars of one of this thread's cells, and whether it exists. One that does not is moved inside."""
         (batch, top, left), crew = self._corner(number), self.crew
-        row, column = top + half // 2 * ROWS + crew.row + half % 2 * 8, left + quad * QUAD + crew.t * CELL + TERM
+        row, column = (
+            top + half // 2 * ROWS + crew.row + half % 2 * 8,
+            left + quad * QUAD_COLUMNS + crew.t * CELL + TERM,
+        )
         rows, columns = inside(row, self.height, TERM), inside(column, self.width, TERM)
         values = batch | place(self.shape.rows, rows) | place(self.shape.columns, columns)
         return values, (row < self.height) & (column < self.width)
 
     def _cells(self, run: int) -> list[tuple[int, int]]:
         """This thread's, by quad and half of a band. So many quads of a row follow each other."""
-        cells = [(quad, half) for half in range(2 * self.bands) for quad in range(self.tile.columns // QUAD)]
+        cells = [(quad, half) for half in range(2 * self.bands) for quad in range(self.tile.columns // QUAD_COLUMNS)]
         return sorted(cells, key=lambda cell: cell[0] // run)
 
     def _start_loads(self, number: Expr) -> None:
@@ -161,4 +164,4 @@ def _is_turned(product: Contraction, operand: Expr) -> bool:
 
 def _column(place: Expr) -> Expr:
     """The column to put at `place` of the product, so that each thread's sums make whole cells of the result."""
-    return place // QUAD * QUAD + place // 2 % 4 * CELL + place // CELL % 4 * 2 + place % 2
+    return place // QUAD_COLUMNS * QUAD_COLUMNS + place // 2 % 4 * CELL + place // CELL % 4 * 2 + place % 2
