@@ -35,6 +35,11 @@ def gpu(request):
     return Gpu(architecture=request.param, **GPUS[request.param])
 
 
+@pytest.fixture
+def triton_gpu(gpu):
+    return replace(gpu, pipeline_use="never")
+
+
 def check_programs(gpu, programs):
     assert programs
     for kernel, binary in programs:
@@ -59,17 +64,17 @@ def block(batch=8, data_type="half"):
     return GraphView.of(g)
 
 
-def test_a_dense_convolution_and_its_epilogue_are_one_triton_kernel(gpu):
-    ((kernel, _),) = gpu.compile(block())
+def test_a_dense_convolution_and_its_epilogue_are_one_triton_kernel(triton_gpu):
+    ((kernel, _),) = triton_gpu.compile(block())
     assert len(re.findall(r"tl\.dot\(", kernel.source.partition(f"def {kernel.name}")[2])) == 1
     assert len(kernel.stage.nodes) == 4
 
 
-def test_a_template_that_outgrows_shared_memory_yields_to_generated_c(gpu, monkeypatch):
+def test_a_template_that_outgrows_shared_memory_yields_to_generated_c(triton_gpu, monkeypatch):
     from hipgraph_cupy import tiles
 
     monkeypatch.setattr(tiles, "choose_tile", lambda *_: tiles.Tile(128, 128, 64, 8, 2))
-    small = replace(gpu, shared_bytes=2**13)
+    small = replace(triton_gpu, shared_bytes=2**13)
     ((kernel, _),) = programs = small.compile(block())
     check_programs(small, programs)
     assert "Triton" not in kernel.schedule
@@ -82,12 +87,12 @@ def test_sizes_compile_as_launch_arguments(gpu):
     assert kernel.group_count([3]) < kernel.group_count([8])
 
 
-def test_the_launcher_passes_as_many_arguments_as_triton_declares(gpu):
+def test_the_launcher_passes_as_many_arguments_as_triton_declares(triton_gpu):
     """Triton appends arguments of its own, and how many differs between its releases."""
     from hipgraph_cupy.gpu import SPARE_PARAMS
 
-    ((kernel, binary),) = gpu.compile(block())
-    if gpu.capability:  # one EIATTR_KPARAM_INFO record for each parameter
+    ((kernel, binary),) = triton_gpu.compile(block())
+    if triton_gpu.capability:  # one EIATTR_KPARAM_INFO record for each parameter
         declared = binary.code.count(b"\x04\x17\x0c\x00\x00\x00\x00\x00")
     else:
         declared = binary.code.count(b"global_buffer")
@@ -95,9 +100,9 @@ def test_the_launcher_passes_as_many_arguments_as_triton_declares(gpu):
 
 
 @pytest.mark.parametrize("gpu", ["sm_90"], indirect=True)
-def test_no_packed_16_bit_sum_reaches_nvidias_assembler(gpu, tmp_path):
+def test_no_packed_16_bit_sum_reaches_nvidias_assembler(triton_gpu, tmp_path):
     """Some releases of it drop their constants. Without the workaround, this kernel has several."""
-    (_, binary), _ = gpu.compile(GraphView.of(ALL["conv_with_small_indices"]()[0]))
+    (_, binary), _ = triton_gpu.compile(GraphView.of(ALL["conv_with_small_indices"]()[0]))
     (cubin := tmp_path / "kernel.cubin").write_bytes(binary.code)
     assembly = subprocess.check_output([need_module("triton").knobs.nvidia.nvdisasm.path, cubin], text=True)
     assert "HGMMA" in assembly
