@@ -3,6 +3,7 @@
 import math
 import os
 import platform
+import re
 import statistics
 import time
 import traceback
@@ -139,18 +140,9 @@ def machine(device):
 
     A CPU has no floors: its rows fit caches whose speed no one figure describes.
     """
-    packages = (
-        "hipgraph",
-        "numpy",
-        "torch",
-        "triton",
-        "cupy",
-        "pyopencl",
-        "nvidia-cudnn",
-        "jaxlib",
-        *onnx_peers.RUNTIMES,
-    )
-    versions = {d.name: d.version for d in metadata.distributions() if (d.name or "").startswith(packages)}
+    packages = ["hipgraph.*", "numpy", "torch", "triton", "cupy.*", "pyopencl", "nvidia-cudnn.*", "jaxlib"]
+    wanted = re.compile("|".join([*packages, *onnx_peers.RUNTIMES]))
+    versions = {d.name: d.version for d in metadata.distributions() if wanted.fullmatch(d.name or "")}
     yield
 
     yield {
